@@ -1,0 +1,1 @@
+"""Recipes: configs that run by name."""

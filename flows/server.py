@@ -1,0 +1,25 @@
+"""The main of an embedded Prefect server's process: `server SOCKET_FD DATABASE`."""
+
+import asyncio
+import socket
+import sys
+from pathlib import Path
+
+import uvicorn
+from prefect.server.api.server import create_app
+from prefect.server.database import provide_database_interface
+from prefect.settings import get_current_settings
+
+from skerry.home import migrating
+
+
+async def _serve(listener: socket.socket, database: Path) -> None:
+    with migrating(database):
+        await provide_database_interface().create_db()
+    app = create_app(ephemeral=not get_current_settings().server.ui.enabled)
+    config = uvicorn.Config(app, log_level="error", lifespan="on", timeout_graceful_shutdown=2)
+    await uvicorn.Server(config).serve([listener])
+
+
+if __name__ == "__main__":
+    asyncio.run(_serve(socket.socket(fileno=int(sys.argv[1])), Path(sys.argv[2])))

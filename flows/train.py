@@ -1,0 +1,75 @@
+"""The training flow. The whole algorithm is here, as calls to tasks."""
+
+from typing import Any
+
+from prefect import flow
+from prefect.runtime import flow_run
+
+from skerry.config.load import load_config
+from skerry.flows.orchestration import mark_crashed, prefect_location
+from skerry.monitors.console import ConsoleMonitor
+from skerry.monitors.mlflow import MlflowMonitor
+from skerry.run.attempt import open_run
+from skerry.run.run import Run
+from skerry.store.status import Status, read_status
+from skerry.tasks.checkpoint import checkpoint
+from skerry.tasks.connect import connect_clients
+from skerry.tasks.evaluate import evaluate
+from skerry.tasks.filter import filter_groups
+from skerry.tasks.publish import export_model, publish_weights
+from skerry.tasks.rollouts import generate_rollouts
+from skerry.tasks.train_step import train_step
+
+
+@flow(persist_result=False, retries=0)
+def train(
+    config: str | dict[str, Any],
+    overrides: list[str] | dict[str, Any] | None = None,
+    fork: str | None = None,
+) -> Status:
+    """Train a model, or resume the run that the config names.
+
+    Args:
+        config: A TOML file, a recipe's name, or the same keys as an object.
+        overrides: Settings to change, such as `optimizer.lr=1e-5`.
+        fork: `RUN[@STEP]`, a checkpoint to start from.
+    """
+    settings = load_config(config, overrides)
+    with (
+        ConsoleMonitor(settings.steps) as console,
+        open_run(settings, fork, flow_run.id, on_dead_flow_run=mark_crashed) as run,
+        MlflowMonitor(settings, run.store) as mlflow,
+    ):
+        console.log_start(
+            str(run.store.root), run.step, {"Prefect": prefect_location(), "MLflow": mlflow.location}
+        )
+        if not run.is_finished:
+            _train_to_the_end(run, console, mlflow)
+    status = read_status(run.store)
+    console.log_summary(status)
+    return status
+
+
+def _train_to_the_end(run: Run, console: ConsoleMonitor, mlflow: MlflowMonitor) -> None:
+    policy = connect_clients(run)
+    while True:
+        if run.evaluation_due:
+            evals = evaluate(run, policy)
+            console.log_evals(evals)
+            mlflow.log_evals(evals)
+        if run.checkpoint_due:
+            checkpoint(run, policy)
+        if run.step >= run.config.steps:
+            break
+
+        pending = run.begin_step()
+        while pending.envs:  # again for the groups that a filter replaces or retries
+            rollouts = [generate_rollouts(run, policy, pending, env) for env in pending.envs]
+            pending = filter_groups(run, pending, rollouts)
+        update = train_step(run, pending)
+        policy = publish_weights(run, update)
+
+        record = run.end_step()
+        console.log_step(record)
+        mlflow.log_step(record)
+    export_model(run, policy)

@@ -1,0 +1,34 @@
+"""Reinforcement learning for language models, as Prefect flows."""
+
+from collections.abc import Mapping, Sequence
+from os import PathLike
+from typing import TYPE_CHECKING, Any
+
+from skerry import rewards
+from skerry.errors import UserError
+
+if TYPE_CHECKING:
+    from skerry.store.status import Status
+
+__all__ = ["UserError", "rewards", "train"]
+
+
+def train(
+    config: str | PathLike[str] | Mapping[str, Any],
+    overrides: Sequence[str] | Mapping[str, Any] | None = None,
+    *,
+    fork: str | None = None,
+) -> "Status":
+    """Train or resume a run, as `skerry train` does, and return its status.
+
+    Args:
+        config: A TOML file, a recipe's name, or the same keys as a dict.
+        overrides: `{"optimizer.lr": 1e-5}` or `["optimizer.lr=1e-5"]`.
+        fork: `RUN[@STEP]`, a checkpoint to start from.
+
+    Raises:
+        UserError: For anything that the caller can mend.
+    """
+    from skerry.flows.launch import launch_training  # keeps `import skerry` quick
+
+    return launch_training(config, overrides, fork)

@@ -1,0 +1,144 @@
+"""The commands. Each imports what it needs when it runs, so that the quick ones stay quick."""
+
+import json as jsonlib
+import sys
+import time
+from contextlib import ExitStack, closing, redirect_stdout
+from pathlib import Path
+from typing import Annotated, Any
+
+from cyclopts import App, CycloptsError, Parameter, validators
+
+from skerry.errors import UserError, describe
+from skerry.libraries import configure_libraries
+from skerry.terminal import printable, printed_warnings, show
+
+app = App(
+    name="skerry",
+    help="Reinforcement learning for language models, as Prefect flows.",
+    default_parameter=Parameter(negative=(), show_default=False),
+    result_action="return_value",
+)
+
+ConfigName = Annotated[str, Parameter(help="A TOML file, or a recipe's name such as `quickstart`.")]
+Settings = Annotated[
+    list[str] | None,
+    Parameter(name="--set", help="KEY=VALUE, such as `optimizer.lr=1e-5`. Repeatable.", json_list=False),
+]
+AsJson = Annotated[bool, Parameter(help="Print JSON and nothing else.")]
+
+
+@app.command(sort_key=0)
+def train(
+    config: ConfigName,
+    /,
+    *,
+    overrides: Settings = None,
+    fork: Annotated[
+        str | None, Parameter(name="--from", help="RUN[@STEP]: start from that checkpoint.")
+    ] = None,
+) -> None:
+    """Train a model. The same command again resumes."""
+    from skerry.flows.launch import launch_training
+
+    launch_training(config, overrides, fork)
+
+
+@app.command(sort_key=1)
+def check(config: ConfigName, /, *, overrides: Settings = None, json: AsJson = False) -> None:
+    """Validate a config, its data and its rewards, without loading weights."""
+    from skerry.config.load import load_config
+
+    settings = load_config(config, overrides)
+
+    from skerry.cli.reports import describe_check
+    from skerry.run.check import check_config
+
+    with printed_warnings(), redirect_stdout(sys.stderr):
+        report = check_config(settings)
+    _print(report.model_dump() if json else describe_check(report))
+
+
+@app.command(name="eval", sort_key=2)
+def evaluate(
+    config: ConfigName,
+    /,
+    *,
+    model: Annotated[str | None, Parameter(help="A hub id, a model's folder or a finished run.")] = None,
+    limit: Annotated[
+        int | None,
+        Parameter(
+            help="Use this many tasks, and print their completions.", validator=validators.Number(gt=0)
+        ),
+    ] = None,
+    overrides: Settings = None,
+    json: AsJson = False,
+) -> None:
+    """Score a model, by default the config's, on the held-out data."""
+    from skerry.config.load import load_config
+
+    settings = load_config(config, overrides)
+    if model:
+        folder = f"{model}/model" if Path(model, "run.json").exists() else model
+        settings = settings.model_copy(update={"model": folder, "revision": None})
+
+    from skerry.cli.reports import describe_evaluation, evaluation_json
+    from skerry.run.evaluate import evaluate_config
+
+    with printed_warnings(), redirect_stdout(sys.stderr):
+        results = evaluate_config(settings, limit)
+    _print((evaluation_json if json else describe_evaluation)(results, with_samples=limit is not None))
+
+
+@app.command(sort_key=3)
+def status(run: Annotated[str, Parameter(help="STORE/NAME.")], /, *, json: AsJson = False) -> None:
+    """Show a run's state, steps and evaluations."""
+    from skerry.cli.reports import describe_status
+    from skerry.store.run_store import RunStore
+    from skerry.store.status import read_status
+
+    found = read_status(RunStore(run))
+    _print(found.model_dump() if json else describe_status(found))
+
+
+@app.command(sort_key=4)
+def ui(*, prefect_port: int = 4200, mlflow_port: int = 5000) -> None:
+    """Serve the embedded Prefect and MLflow UIs on loopback, until interrupted.
+
+    Args:
+        prefect_port: 4200 by default, or a free one if that is taken.
+        mlflow_port: 5000 by default, or a free one if that is taken.
+    """
+    from skerry.flows.embedded import start_mlflow, start_prefect
+
+    with ExitStack() as stack:
+        servers = [
+            stack.enter_context(closing(start_prefect(prefect_port, ui=True))),
+            stack.enter_context(closing(start_mlflow(mlflow_port))),
+        ]
+        for server in servers:
+            server.wait_until_ready()
+            show(f"{server.name}: {server.url}")
+        show("Ctrl-C stops both.")
+        while True:
+            time.sleep(1)
+            for server in servers:
+                server.require_alive()
+
+
+def _print(output: str | dict[str, Any]) -> None:
+    show(output if isinstance(output, str) else jsonlib.dumps(output))
+
+
+def main() -> None:
+    configure_libraries()
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    try:
+        app(exit_on_error=False)
+    except CycloptsError:  # already printed
+        sys.exit(2)
+    except (UserError, OSError) as error:
+        print(
+            printable(f"error: {error if isinstance(error, UserError) else describe(error)}"), file=sys.stderr
+        )
+        sys.exit(2 if isinstance(error, UserError) else 1)

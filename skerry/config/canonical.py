@@ -1,0 +1,76 @@
+"""The canonical form of a config: what decides a run's result, however it was spelt and wherever it lies."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any, Literal
+
+from pydantic import BaseModel
+
+from skerry.config.schema import Config, EnvConfig, RewardConfig
+from skerry.hashing import digest
+
+# Settings that say how long, where or how visibly a run trains. They may change on resume.
+_INCIDENTAL: dict[type[BaseModel], set[str]] = {
+    Config: {
+        *("name", "store", "steps", "revision", "reward_workers"),
+        *("trainer", "inference", "checkpoint", "eval", "mlflow"),
+    },
+    EnvConfig: {"eval_data"},
+    RewardConfig: {"timeout_seconds", "outage_seconds", "max_concurrent"},
+}
+_LOCATIONS = {"model", "data", "function", "filters"}
+_SPEC_KEYS = {"loss", "group_size", "refill", "refill_slots", "retry_slots"}
+_ENV_SPEC_KEYS = {"algorithm", "filters", "sampling"}
+
+
+class ResolvedConfig(BaseModel):
+    """A config with a fingerprint of the model, data and code that each of its locations held."""
+
+    config: Config
+    contents: dict[str, str]
+
+    def canonical(self, defaults: Literal["keep", "drop"] = "keep") -> dict[str, Any]:
+        """Hashes drop the defaults, so that a setting added in a later release changes none."""
+        config = self.config
+        envs = [env.model_copy(update={"sampling": config.sampling_for(env)}) for env in config.envs]
+        return _canonical(config.model_copy(update={"envs": envs}), self.contents, defaults == "drop")
+
+    def spec_sha256(self) -> str:
+        """A hash of how the run learns, leaving out what it learns from."""
+        values = self.canonical("drop")
+        envs = {digest("env", {k: env[k] for k in _ENV_SPEC_KEYS & set(env)}) for env in values["envs"]}
+        return digest("spec", {key: values[key] for key in _SPEC_KEYS & set(values)} | {"envs": sorted(envs)})
+
+    def differences(self, earlier: "ResolvedConfig") -> list[str]:
+        return list(_differences(earlier.canonical(), self.canonical(), ""))
+
+
+def _canonical(value: Any, contents: Mapping[str, str], drop_defaults: bool, key: str = "") -> Any:
+    if isinstance(value, list | tuple):
+        return [_canonical(item, contents, drop_defaults, key) for item in value]
+    if key in _LOCATIONS:
+        return contents.get(str(value), str(value))
+    if isinstance(value, BaseModel):
+        return {
+            name: _canonical(getattr(value, name), contents, drop_defaults, name)
+            for name, field in type(value).model_fields.items()
+            if name not in _INCIDENTAL.get(type(value), ())
+            and not (drop_defaults and name != "type" and getattr(value, name) == field.default)
+        }
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
+def _differences(old: Any, new: Any, key: str) -> Iterator[str]:
+    if isinstance(old, dict) and isinstance(new, dict):
+        for name in old | new:
+            yield from _differences(old.get(name), new.get(name), f"{key}.{name}".lstrip("."))
+    elif isinstance(old, list) and isinstance(new, list) and len(old) == len(new):
+        for index, pair in enumerate(zip(old, new, strict=True)):
+            yield from _differences(*pair, f"{key}.{index}")
+    elif old != new:
+        yield f"{key}: {_brief(old)} -> {_brief(new)}"
+
+
+def _brief(value: Any) -> str:
+    if isinstance(value, list):
+        value = [item.get("name", item) if isinstance(item, dict) else item for item in value]
+    return repr(value)[:120]

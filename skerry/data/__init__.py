@@ -1,0 +1,1 @@
+"""Users' files and data sets, read as tasks."""

@@ -1,0 +1,96 @@
+"""Rows, checked and turned into tasks."""
+
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from skerry.config.schema import EnvConfig, HubData
+from skerry.data.columns import column_key, require_distinct
+from skerry.data.files import read_rows
+from skerry.episodes import Messages, Task
+from skerry.errors import UserError
+from skerry.hashing import digest
+
+_FIELD = re.compile(r"\{\{|\}\}|\{(\w[^{}]*)\}")
+_SURROGATE = re.compile("[\ud800-\udfff]")
+
+
+@dataclass
+class TaskSet:
+    name: str
+    tasks: list[Task]
+    columns: dict[str, str]  # each column's key, to its spelling in the source
+
+    def require_column(self, column: str, needed_by: str) -> str:
+        if column_key(column) not in self.columns:
+            found = ", ".join(map(repr, self.columns.values()))
+            raise UserError(f"{self.name} has no column {column!r}, which {needed_by} needs; it has {found}")
+        return column_key(column)
+
+    def fingerprint(self) -> str:
+        rows = digest("rows", [repr(sorted(task.columns.items())) for task in self.tasks])
+        return f"{len(self.tasks)} rows {rows[:16]}"
+
+
+def load_tasks(source: str | HubData, env: EnvConfig, default_split: str) -> TaskSet:
+    template = env.prompt_template
+    needed = [env.prompt_column] if template is None else list(filter(None, _FIELD.findall(template)))
+    if not needed:
+        raise UserError(f"the prompt_template of env {env.name!r} names no {{column}}")
+    found = TaskSet(source.hub if isinstance(source, HubData) else source, [], {})
+    rows = []
+    seen: set[str] = set()
+    for place, row in read_rows(source, needed, default_split):
+        if not isinstance(row, dict):
+            raise UserError(f"{found.name} {place} is not an object with columns")
+        keyed = {column_key(column): value for column, value in row.items()}
+        if len(keyed) < len(row) or not row.keys() <= seen:
+            require_distinct(row, f"{found.name} {place}")
+            seen.update(row)
+            found.columns |= {column_key(c): c for c in row if column_key(c) not in found.columns}
+        rows.append((place, keyed))
+    if not rows:
+        raise UserError(f"{found.name} has no rows")
+    for column in needed:
+        found.require_column(column, "prompt_column" if template is None else "prompt_template")
+    for place, row in rows:
+        try:
+            prompt = row.get(column_key(needed[0])) if template is None else _fill(template, row)
+            found.tasks.append(Task(_check_prompt(prompt), row, place))
+        except ValueError as error:
+            raise UserError(f"{found.name} {place}: {error}") from None
+    return found
+
+
+def _fill(template: str, row: dict[str, Any]) -> str:
+    def replace(match: re.Match[str]) -> str:
+        if match[1] is None:
+            return match[0][0]
+        if (value := row.get(column_key(match[1]))) is None:
+            raise ValueError(f"prompt_template needs {match[1]!r}, which is missing")
+        return str(value)
+
+    return _FIELD.sub(replace, template)
+
+
+def _check_prompt(prompt: Any) -> str | Messages:
+    if prompt is None or prompt == [] or (isinstance(prompt, str) and not prompt.strip()):
+        raise ValueError("the prompt is missing or empty")
+    if isinstance(prompt, str):
+        return _check_text(prompt)
+    if not isinstance(prompt, list):
+        raise ValueError(f"the prompt must be text or a list of chat messages, not {repr(prompt)[:60]}")
+    for number, message in enumerate(prompt, 1):
+        if not (
+            isinstance(message, dict) and all(isinstance(message.get(k), str) for k in ("role", "content"))
+        ):
+            raise ValueError(f"message {number} of the prompt needs a `role` and a `content`, both text")
+        _check_text(message["content"])
+    # Parquet gives every message the keys that any of them has.
+    return [{key: value for key, value in message.items() if value is not None} for message in prompt]
+
+
+def _check_text(text: str) -> str:
+    if not text.isascii() and _SURROGATE.search(text):
+        raise ValueError("the prompt holds half of a Unicode surrogate pair")
+    return text

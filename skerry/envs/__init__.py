@@ -1,0 +1,1 @@
+"""Environments: from a task to a scored group."""

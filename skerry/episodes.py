@@ -1,0 +1,112 @@
+"""The plain types that data passes through, from a row of a file to a gradient.
+
+A `Task` is drawn (`Draw`) and played several times. Each play is an `Episode`, which sends `Request`s to a
+`Client` and keeps the `Completion`s as `Sample`s. The episodes of one draw are a `Group`. Rewards score
+them, an algorithm turns the scores into each sample's per-token streams, and the trainer sees only samples.
+"""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal, Protocol
+
+Messages = list[dict[str, Any]]
+Component = Literal["rl", "ce", "ref_kl"]
+
+
+@dataclass(frozen=True, slots=True)
+class Task:
+    prompt: str | Messages
+    columns: dict[str, Any]
+    place: str  # "line 7" or "row 3", for messages
+
+
+@dataclass(frozen=True, slots=True)
+class Draw:
+    """An env's `number`th task since the run began. It fixes the task and all of its random choices."""
+
+    env: str
+    number: int
+    retry: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    prompt: tuple[int, ...]
+    max_tokens: int
+    temperature: float  # 0 is greedy
+    seed: int
+
+
+@dataclass(slots=True)
+class Completion:
+    ids: list[int]  # as sampled, with the stop token if one came
+    logprobs: list[float]  # at the request's temperature
+    truncated: bool
+    policy_version: int = 0
+
+
+class Client(Protocol):
+    """Anything that continues token ids."""
+
+    async def generate(self, request: Request) -> Completion: ...
+
+
+@dataclass(slots=True)
+class Sample:
+    """One token sequence to train on. Every stream has a value for each token of `completion`."""
+
+    prompt: tuple[int, ...]
+    completion: list[int]
+    sampler_logprobs: list[float]
+    temperature: float
+    advantages: list[float] | None = None
+    ref_logprobs: list[float] | None = None
+    weights: dict[Component, list[float]] = field(default_factory=dict)
+    policy_version: int = 0  # that sampled it
+
+    @property
+    def ids(self) -> tuple[int, ...]:
+        return (*self.prompt, *self.completion)
+
+    @property
+    def has_signal(self) -> bool:
+        """Whether any loss term on this sample can be other than zero."""
+        return any(
+            any(weights) and (component != "rl" or any(self.advantages or ()))
+            for component, weights in self.weights.items()
+        )
+
+
+@dataclass(slots=True)
+class Episode:
+    samples: list[Sample]
+    text: str
+    truncated: bool
+    reward: float | None = None  # None: left out of the baseline and of training
+    scores: dict[str, float | None] = field(default_factory=dict)  # by reward, before weighting
+    errors: dict[str, str] = field(default_factory=dict)  # by reward
+    extras: dict[str, str] = field(default_factory=dict)  # from a reward's log_extra
+    advantage: float | None = None
+
+    def credit(self, advantage: float) -> None:
+        """Give every sampled token this advantage under the `rl` component."""
+        self.advantage = advantage
+        for sample in self.samples:
+            sample.advantages = [advantage] * len(sample.completion)
+            sample.weights["rl"] = [1.0] * len(sample.completion)
+
+
+@dataclass(slots=True)
+class Group:
+    draw: Draw
+    task: Task
+    episodes: list[Episode]
+    metrics: list[tuple[str, float]] = field(default_factory=list)  # from a reward's log_metric
+    rejected_by: str | None = None  # the filter that kept it from training
+
+    @property
+    def samples(self) -> list[Sample]:
+        return [sample for episode in self.episodes for sample in episode.samples]
+
+    @property
+    def scored(self) -> list[tuple[Episode, float]]:
+        return [(episode, episode.reward) for episode in self.episodes if episode.reward is not None]

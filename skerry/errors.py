@@ -1,0 +1,11 @@
+"""The failures that end a command with one message instead of a traceback."""
+
+
+class UserError(Exception):
+    """Something that the user can mend. The message names the cause; it is never retried."""
+
+
+def describe(error: BaseException) -> str:
+    """An exception as one short line, for quoting inside a message."""
+    text = " ".join(str(error).split())[:500]
+    return f"{type(error).__name__}: {text}" if text else type(error).__name__

@@ -1,0 +1,69 @@
+"""Sampling on the tuned path: prompts run once, and sequences share a row for as long as they agree."""
+
+from collections.abc import Iterator, Sequence
+
+import torch
+
+from skerry.inference.cache import Cache
+from skerry.inference.sequences import Decoding, draw_tokens
+from skerry.model.policy import Policy
+from skerry.model.tree import Ids, PrefixTree, split_into_trees
+
+_PREFILL_TOKENS = {"cpu": 1024, "cuda": 16384}
+
+Row = list[Decoding]
+
+
+@torch.inference_mode()
+def decode_tuned(policy: Policy, wave: Sequence[Decoding]) -> Iterator[None]:
+    """Decode `wave` to its end, yielding after each forward pass."""
+    by_prompt: dict[Ids, Row] = {}
+    for member in wave:
+        by_prompt.setdefault(member.request.prompt, []).append(member)
+    prompts, rows = list(by_prompt), list(by_prompt.values())
+    prompt_of = {member: index for index, row in enumerate(rows) for member in row}
+    max_tokens = max(member.request.max_tokens for member in wave)
+    cache = Cache(policy, [len(prompt) for prompt in prompts], len(wave), max_tokens - 1)
+
+    last_states = {}
+    for part in split_into_trees(prompts, _PREFILL_TOKENS[policy.device.type]):
+        tree = PrefixTree([prompts[index] for index in part])
+        states = policy.hidden_states(tree.ids, tree.positions, cache.prefill(tree, part))
+        last_states.update(zip(part, states[[path[-1] for path in tree.paths]], strict=True))
+        yield
+    hidden = torch.stack([last_states[index] for index in range(len(prompts))])
+
+    while True:
+        draw_tokens(policy.logits(hidden), rows)
+        yield
+        if not (rows := _regroup(rows, cache)):
+            return
+        leaders = [row[0] for row in rows]
+        hidden = policy.hidden_states(
+            [leader.completion.ids[-1] for leader in leaders],
+            [len(leader.request.prompt) + len(leader.completion.ids) - 1 for leader in leaders],
+            cache.decode([prompt_of[leader] for leader in leaders]),
+        )
+
+
+def _regroup(rows: list[Row], cache: Cache) -> list[Row]:
+    """Drop finished members and split rows whose members drew different tokens, moving few cache rows."""
+    branches: list[tuple[int, Row]] = []
+    for parent, row in enumerate(rows):
+        by_token: dict[int, Row] = {}
+        for member in row:
+            if not member.done:
+                by_token.setdefault(member.completion.ids[-1], []).append(member)
+        branches += [(parent, branch) for branch in by_token.values()]
+    placed: dict[int, Row] = {}
+    moving = []
+    for parent, branch in branches:
+        if parent < len(branches) and parent not in placed:
+            placed[parent] = branch
+        else:
+            moving.append((parent, branch))
+    # No free row is anyone's parent, so the copies cannot overwrite each other's source.
+    free = [index for index in range(len(branches)) if index not in placed]
+    cache.copy_rows([parent for parent, _ in moving], free)
+    placed.update(zip(free, [branch for _, branch in moving], strict=True))
+    return [placed[index] for index in range(len(branches))]

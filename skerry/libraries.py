@@ -1,0 +1,19 @@
+"""Defaults for the libraries that skerry runs on."""
+
+import os
+
+_DEFAULTS = {
+    "DO_NOT_TRACK": "true",
+    "HF_HUB_DISABLE_TELEMETRY": "true",
+    "MLFLOW_DISABLE_TELEMETRY": "true",
+    "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",
+    "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "1",  # the monitor retries by itself
+    "THP_MEM_ALLOC_ENABLE": "1",  # huge pages for torch's large tensors
+    "TRANSFORMERS_VERBOSITY": "error",
+}
+
+
+def configure_libraries() -> None:
+    """Call before importing them. A user's own setting wins."""
+    for name, value in _DEFAULTS.items():
+        os.environ.setdefault(name, value)

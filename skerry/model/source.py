@@ -1,0 +1,97 @@
+"""Finding a model, and everything about it that can be known without its weights."""
+
+import hashlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from huggingface_hub import snapshot_download
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers.generation.configuration_utils import GenerationConfig
+from transformers.utils import logging
+
+from skerry.errors import UserError, describe
+from skerry.hashing import digest
+
+_SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model"]
+
+
+@dataclass(frozen=True)
+class ModelSource:
+    name: str  # a hub id or a folder
+    commit: str | None  # None for a folder
+    config: Any
+    tokenizer: Any
+    stop_ids: frozenset[int]
+
+    @property
+    def context_length(self) -> int | None:
+        length = getattr(self.config.get_text_config(), "max_position_embeddings", None)
+        return length if length and length > 0 else None
+
+    def count_parameters(self) -> int:
+        with torch.device("meta"):
+            return AutoModelForCausalLM.from_config(self.config).num_parameters()
+
+    def identity(self) -> str:
+        """Tells models apart wherever their folders lie. It samples the weights rather than read them."""
+        tokens = digest("tokenizer", [self.tokenizer.get_vocab(), self.tokenizer.chat_template])
+        if self.commit:
+            return f"{self.name} with tokenizer {tokens[:12]}"
+        weights = hashlib.sha256()
+        for path in _weight_files(Path(self.name)):
+            with path.open("rb") as file:
+                for part in range(256):
+                    file.seek(path.stat().st_size * part // 256)
+                    weights.update(file.read(4096))
+        return f"weights {weights.hexdigest()[:12]} with tokenizer {tokens[:12]}"
+
+
+def find_model(name: str, revision: str | None = None) -> ModelSource:
+    folder, commit = Path(name), None
+    if not folder.is_dir():
+        try:
+            with progress_bars_off():
+                folder = Path(snapshot_download(name, revision=revision, allow_patterns=_SMALL_FILES))
+        except Exception as error:
+            raise UserError(
+                f"model {name!r} is not a folder, and could not be fetched from the Hugging Face hub "
+                f"({describe(error)})"
+            ) from error
+        commit = folder.name
+    if not (folder / "config.json").exists():
+        raise UserError(f"model {name!r} has no config.json, so it is not a transformers model")
+    if not commit and not _weight_files(folder):
+        raise UserError(f"model {name!r} has no weights (*.safetensors)")
+    try:
+        config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        tokenizer: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        has_defaults = (folder / "generation_config.json").exists()
+        defaults = GenerationConfig.from_pretrained(folder) if has_defaults else config.get_text_config()
+    except Exception as error:
+        raise UserError(f"model {name!r} cannot be read ({describe(error)})") from error
+    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING or config.is_encoder_decoder:
+        raise UserError(f"model {name!r} is a {config.model_type}, not a causal language model")
+    if len(tokenizer) <= len(tokenizer.all_special_ids):
+        raise UserError(f"model {name!r} has no tokenizer files")
+    listed = getattr(defaults, "eos_token_id", None)
+    stop_ids = {tokenizer.eos_token_id, *(listed if isinstance(listed, list) else [listed])} - {None}
+    return ModelSource(name, commit, config, tokenizer, frozenset(stop_ids))
+
+
+@contextmanager
+def progress_bars_off() -> Iterator[None]:
+    were_on = logging.is_progress_bar_enabled()
+    logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        if were_on:
+            logging.enable_progress_bar()
+
+
+def _weight_files(folder: Path) -> list[Path]:
+    return sorted(folder.glob("*.safetensors")) or sorted(folder.glob("pytorch_model*.bin"))

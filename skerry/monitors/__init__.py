@@ -1,0 +1,1 @@
+"""Views of a run. Each is a standalone class that the flow calls directly."""

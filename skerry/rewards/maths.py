@@ -1,0 +1,67 @@
+"""The reward for a correct mathematical answer."""
+
+import re
+import threading
+from collections.abc import Sequence
+from decimal import Decimal
+from typing import Any
+
+from skerry.rewards.text import Completions, text_of
+
+_MARKER = re.compile(r"(?<!#)####(?!#)\s*(\S.*)")
+_HEADING = re.compile(r"\W*(step|part|case|solution|explanation|check|verif)", re.IGNORECASE)
+_WORD = re.compile(r"(?<![\\a-zA-Z{])[a-zA-Z]{2,}")
+
+
+def math_answer(
+    completions: Completions,
+    answer: Sequence[Any],
+    truncated: Sequence[bool] | None = None,
+    rendered_prompts: Sequence[str] | None = None,
+    **_: Any,
+) -> list[float | None]:
+    r"""1 where the final answer equals `answer`, a bare value or a worked solution.
+
+    The final answer is in `\boxed{}`, after `####` or at the end of the text. Reasoning in `<think>` never
+    counts, nor does the end of a text that was cut off. None where `answer` holds no answer.
+    """
+    from math_verify import verify  # imports sympy, which the other rewards should not wait for
+
+    scores: list[float | None] = []
+    for index, (completion, expected) in enumerate(zip(completions, answer, strict=True)):
+        text = text_of(completion)
+        if rendered_prompts and rendered_prompts[index].rstrip().endswith("<think>"):
+            text = "<think>" + text
+        text = text.rpartition("</think>")[2].partition("<think>")[0]
+        found = _final_answer(text, cut_off=bool(truncated and truncated[index]))
+        gold = _final_answer(f"{Decimal(str(expected)):f}" if isinstance(expected, float) else str(expected))
+        scores.append(float(verify(gold, found, timeout_seconds=_time_limit())) if gold else None)
+    return scores
+
+
+def _final_answer(text: str, cut_off: bool = False) -> list[Any]:
+    if "\\boxed" in text:
+        return _parse(text)
+    # Models also write "#### Step 2" as a Markdown heading.
+    for line in reversed([line for line in _MARKER.findall(text) if not _HEADING.match(line)]):
+        if found := _parse_value(line):
+            return found
+    return [] if cut_off else _parse_value(text)
+
+
+def _parse_value(text: str) -> list[Any]:
+    r"""math-verify finds maths in prose, but needs a bare value such as `2\pi` marked as maths."""
+    text = text.strip()
+    bare = text and not _WORD.search(text) and not {"$", "\n"} & set(text) and "\\(" not in text
+    return _parse(f"${text.rstrip('.')}$" if bare else text)
+
+
+def _parse(text: str) -> list[Any]:
+    from math_verify import parse
+
+    return parse(text, parsing_timeout=_time_limit())
+
+
+def _time_limit() -> Any:
+    """math-verify limits time with an alarm signal, which only the main thread may set."""
+    return 5 if threading.current_thread() is threading.main_thread() else None

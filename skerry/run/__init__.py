@@ -1,0 +1,1 @@
+"""A live run: the objects that the flow's tasks work on."""

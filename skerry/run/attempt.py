@@ -1,0 +1,57 @@
+"""One start of a run, from taking its lock to recording how it ended."""
+
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
+
+from skerry.config.schema import Config
+from skerry.errors import UserError, describe
+from skerry.run.plan import Plan
+from skerry.run.run import Run
+from skerry.run.runtime import Runtime
+from skerry.store.resume import rewind
+from skerry.store.run_store import Attempt, RunStore
+
+logger = logging.getLogger(__name__)
+
+
+@contextmanager
+def open_run(
+    config: Config, fork: str | None, flow_run_id: str | None, on_dead_flow_run: Callable[[str], object]
+) -> Iterator[Run]:
+    """The run, rewound to its newest checkpoint. However the block ends, the last whole step is saved."""
+    store = RunStore(f"{config.store}/{config.name}")
+    plan = Plan(config)
+    resolved = plan.resolve()
+    with ExitStack() as stack:
+        stack.enter_context(store.writing())
+        runtime = stack.enter_context(closing(Runtime()))
+        stack.callback(lambda: runtime.wait(plan.aclose()))
+        previous = store.last_attempt()
+        run = Run(plan, store, runtime, rewind(store, resolved, fork))
+        attempt = Attempt(number=previous.number + 1 if previous else 1, flow_run_id=flow_run_id)
+        store.write_attempt(attempt)
+        try:
+            if previous and previous.flow_run_id and previous.flow_run_id != flow_run_id:
+                on_dead_flow_run(previous.flow_run_id)
+            yield run
+        except BaseException as error:
+            attempt.state = "failed" if isinstance(error, Exception) else "stopped"
+            if isinstance(error, Exception):
+                attempt.error = str(error) if isinstance(error, UserError) else describe(error)
+            _save_last_step(run)
+            with suppress(OSError):  # the first error is the one to report
+                store.write_attempt(attempt)
+            raise
+        attempt.state = "finished"
+        store.write_attempt(attempt)
+
+
+def _save_last_step(run: Run) -> None:
+    run.runtime.cancel_episodes()
+    if hasattr(run, "trainer"):
+        run.trainer.interrupted.set()
+        try:
+            run.runtime.compute(run.save)
+        except Exception as error:
+            logger.warning("Step %d could not be saved (%s).", run.step, describe(error))

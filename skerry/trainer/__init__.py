@@ -1,0 +1,1 @@
+"""The trainer: the only code that changes weights. It knows per-token streams and no algorithm."""

@@ -1,0 +1,13 @@
+"""Starting the envs and loading the model."""
+
+from prefect import task
+
+from skerry.run.run import Run
+from skerry.tasks.policies import HOURS, NEVER_CACHED, retried
+from skerry.tasks.references import PolicyRef
+
+
+@task(task_run_name="connect-clients", timeout_seconds=3 * HOURS, **retried(2, 10, 30), **NEVER_CACHED)
+def connect_clients(run: Run) -> PolicyRef:
+    run.connect()
+    return PolicyRef(run.step, run.trainer.version)
