@@ -62,6 +62,9 @@ def start_prefect(port: int = 0, ui: bool = False) -> Server:
             "SERVER_UI_SHOW_PROMOTIONAL_CONTENT": False,
             "SERVER_UI_STATIC_DIRECTORY": home_folder() / "prefect" / "ui",
             "SERVER_SERVICES_TRIGGERS_ENABLED": False,
+            # Fewer, larger writes, as the server shares its cores with the model.
+            "SERVER_SERVICES_TASK_RUN_RECORDER_BATCH_SIZE": 200,
+            "SERVER_SERVICES_EVENT_PERSISTER_BATCH_SIZE": 200,
         }
         environment = _without("PREFECT_") | {f"PREFECT_{key}": str(value) for key, value in settings.items()}
         command = python_command("skerry.flows.server", listener.fileno(), database)
