@@ -104,7 +104,9 @@ def main():
     parser.add_argument("--gsm8k", type=Path, help="GSM8K's train.jsonl, for the two step workloads")
     parser.add_argument("--steps", type=int, default=3, help="steps in a run of a step workload")
     parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--trl-micro-batch", type=int, nargs="+", default=[8, 16, 32], help="the best one counts")
+    parser.add_argument(
+        "--trl-micro-batch", type=int, nargs="+", default=[8, 16, 32], help="the best one counts"
+    )
     options = parser.parse_args()
     if not options.gsm8k and options.workloads != ["quickstart"]:
         parser.error("the step workloads need --gsm8k")

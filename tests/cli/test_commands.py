@@ -1,0 +1,184 @@
+import json
+import os
+import pty
+import re
+import signal
+import subprocess
+import sys
+from contextlib import suppress
+from pathlib import Path
+from uuid import uuid4
+
+import httpx
+import pytest
+from tiny import REWARDS, cli, marked_processes, use_reward, wait_for
+
+from skerry.cli.main import main
+from skerry.run import run as run_module
+
+pytestmark = pytest.mark.usefixtures("project")
+
+
+@pytest.fixture
+def skerry(monkeypatch, capfd):
+    """Runs a command in this process, and gives its exit code, output and errors."""
+
+    def call(*arguments):
+        monkeypatch.setattr(sys, "argv", ["skerry", *arguments])
+        capfd.readouterr()
+        try:
+            main()
+            code = 0
+        except SystemExit as error:
+            code = error.code
+        return code, *capfd.readouterr()
+
+    return call
+
+
+def test_a_users_own_csv_and_reward_from_check_to_eval(skerry, prefect):
+    Path("my tasks.csv").write_text(
+        'Prompt;Code\n"a; b";007\nc, d;010\n', encoding="utf-8-sig", newline="\r\n"
+    )
+    use_reward(
+        "def letters(completions, code):\n"
+        "    print('chatter')\n"
+        "    assert set(code) <= {'007', '010'}\n"
+        "    return list(map(len, completions))"
+    )
+    config = ["config.toml", "--set", "envs.0.data=my tasks.csv", "--set", "envs.0.eval_data=my tasks.csv"]
+    report = json.loads(skerry("check", *config, "--json")[1])
+    assert re.fullmatch("[0-9a-f]{64}", report["spec_sha256"])
+    assert [(e["name"], e["train_rows"], e["eval_rows"], e["overlap"]) for e in report["envs"]] == [
+        ("letters", 2, 2, 2)
+    ]
+    assert "| <s>user: a; b<|end|>assistant:" in skerry("check", *config)[1]
+
+    code, output, _ = skerry("train", *config)
+    assert code == 0
+    assert re.search(r"^step 4/4  reward \d\.\d+  \d+ tokens/s  0:00:00 left$", output, re.MULTILINE)
+    status = json.loads(skerry("status", "runs/tiny", "--json")[1])
+    assert (status["state"], status["step"]) == ("finished", 4)
+    assert f"Model: {status['model_uri']}" in output
+    assert {"step", "reward", "seconds", "completion_tokens", "mismatch_kl"} <= set(status["steps"][0])
+    assert "finished at step 4" in skerry("status", "runs/tiny")[1]
+
+    for record, model in zip(status["evals"], [[], ["--model", "runs/tiny"]], strict=True):
+        (found,) = json.loads(skerry("eval", *config, *model, "--json")[1])["evals"]
+        assert (found["env"], found["reward"]) == (record["env"], record["reward"])
+    assert skerry("eval", *config, "--limit", "1")[1].count("completion:") == 1
+
+
+@pytest.mark.parametrize("command", ["train", "check"])
+@pytest.mark.parametrize(
+    ("file", "content", "override", "message"),
+    [
+        (None, None, "optimiser.lr=1", "unknown key 'optimiser'. Did you mean 'optimizer'?"),
+        (None, None, "envs.0.prompt_column=question", "no column 'question'"),
+        ("train.jsonl", '{"prompt": "a"}\n{"prompt": b}', "seed=0", "train.jsonl line 2 is not valid JSON"),
+        (None, None, "model=./no/such/model", "model './no/such/model' is not a folder"),
+        (None, None, "model=.", "has no config.json"),
+        (None, None, "envs.0.rewards=['similar']", "'similar' is not a built-in reward"),
+        (None, None, "sampling.max_tokens=512", "leaves no room for a prompt"),
+        (None, None, "trainer.device=cuda", "torch sees 0 GPUs"),
+        (
+            "rewards.py",
+            "def letters(completions):\n    raise ValueError('boom \\x1b[2J')",
+            "seed=0",
+            r"reward 'letters' raised ValueError: boom \x1b[2J (rewards.py line 2)",
+        ),
+    ],
+)
+def test_a_slip_ends_with_one_message_before_weights_load(
+    skerry, prefect, monkeypatch, command, file, content, override, message
+):
+    monkeypatch.setattr(run_module, "load_policy", lambda *_: pytest.fail("the weights were loaded"))
+    if file:
+        Path(file).write_text(content)
+    code, _, errors = skerry(command, "config.toml", "--set", override)
+    assert code == 2
+    assert message in errors and len(errors.splitlines()) == 1
+
+
+def test_a_reward_that_fails_only_on_real_output_ends_with_one_message():
+    use_reward("def letters(completions):\n    return [{'42': 1}[c] for c in completions]")
+    result = cli("train", "config.toml")
+    assert result.returncode == 2
+    assert re.fullmatch(r"error: .* reward 'letters' raised KeyError: .*\n", result.stderr)
+    assert json.loads(cli("status", "runs/tiny", "--json").stdout)["state"] == "failed"
+
+
+def test_a_prefect_server_that_is_down_is_named(monkeypatch):
+    monkeypatch.setenv("PREFECT_API_URL", "http://127.0.0.1:9/api")
+    result = cli("train", "config.toml")
+    assert result.returncode == 2
+    assert result.stderr.startswith("error: the Prefect server at http://127.0.0.1:9/api")
+
+
+def test_status_and_help_import_no_heavy_library():
+    for arguments in (["--help"], ["status", "runs"]):
+        imports = cli(*arguments, env=os.environ | {"PYTHONPROFILEIMPORTTIME": "1"}).stderr
+        assert "cyclopts" in imports
+        assert not re.search(r"\| +(torch|prefect|mlflow|transformers)$", imports, re.MULTILINE)
+
+
+def test_a_terminal_gets_a_bar(prefect):
+    ours, theirs = pty.openpty()
+    command = [sys.executable, "-P", "-m", "skerry", "train", "config.toml"]
+    process = subprocess.Popen(command, stdout=theirs, env=os.environ | {"TERM": "xterm", "COLUMNS": "100"})
+    os.close(theirs)
+    screen = b""
+    with suppress(OSError):
+        while chunk := os.read(ours, 4096):
+            screen += chunk
+    assert process.wait() == 0
+    assert re.search(r"━.* step 4/4  reward .* tokens/s .* left", screen.decode())
+
+
+def test_the_uis_show_a_run_while_it_trains_and_leave_no_process():
+    use_reward(
+        "import os, time\n"
+        + REWARDS.replace("):", ", trainer_state=None):", 1)
+        .replace("**kwargs, ", "")
+        .replace(
+            "    return",
+            "    while trainer_state.global_step == 2 and not os.path.exists('go'): time.sleep(0.05)\n    return",
+        )
+    )
+    marker, name = uuid4().hex, f"run-{uuid4().hex}"
+    options = {"env": os.environ | {"TEST_MARKER": marker}, "stdout": subprocess.PIPE, "text": True}
+    command = [sys.executable, "-P", "-m", "skerry"]
+    settings = [
+        f"--set=name={name}",
+        f"--set=mlflow.experiment={name}",
+        "--set=envs.0.rewards.0.timeout_seconds=300",
+    ]
+    training = subprocess.Popen([*command, "train", "config.toml", *settings], **options)
+    ui = subprocess.Popen([*command, "ui", "--prefect-port=0", "--mlflow-port=0"], **options)
+    try:
+        prefect_url, mlflow_url = (ui.stdout.readline().split()[1] for _ in range(2))
+        web = httpx.Client(trust_env=False, follow_redirects=True, timeout=30)
+        for url in (prefect_url, mlflow_url):
+            assert url.startswith("http://127.0.0.1:") and "<html" in web.get(url).text.lower()
+        only = {"flow_runs": {"name": {"any_": [name]}}}
+        wait_for(
+            lambda: "train-step-2" in web.post(f"{prefect_url}/api/task_runs/filter", json=only).text, 120
+        )
+        api = f"{mlflow_url}/api/2.0/mlflow"
+        found = web.get(f"{api}/experiments/get-by-name", params={"experiment_name": name}).json()
+        (run,) = web.post(
+            f"{api}/runs/search", json={"experiment_ids": [found["experiment"]["experiment_id"]]}
+        ).json()["runs"]
+        assert run["info"]["status"] == "RUNNING"
+        table = {"run_uuid": run["info"]["run_id"], "path": "samples/step-000001.json"}
+        assert "completion" in web.get(f"{mlflow_url}/get-artifact", params=table).json()["columns"]
+        Path("go").touch()
+        assert training.wait(120) == 0
+        tasks = web.post(f"{prefect_url}/api/task_runs/filter", json=only).json()
+        assert {task["name"]: task["state_type"] for task in tasks}["export-model"] == "COMPLETED"
+    finally:
+        Path("go").touch()
+        ui.send_signal(signal.SIGINT)
+        for process in (training, ui):
+            process.communicate(timeout=120)
+    wait_for(lambda: not marked_processes(marker), 10)

@@ -1,0 +1,56 @@
+import shutil
+from pathlib import Path
+
+import pytest
+from tiny import save_model
+
+from skerry.config.load import load_config
+from skerry.run.plan import Plan
+
+
+def resolve(*overrides, file="config.toml"):
+    return Plan(load_config(file, overrides)).resolve()
+
+
+def test_spelling_and_place_change_nothing(project, model):
+    moved = shutil.copytree(project, project.with_name(project.name + "-moved"))
+    shutil.copytree(model, moved / "model")
+    (moved / "train.csv").write_text("Answer;Prompt\n" + "".join(f"{n};Say {n}\n" for n in range(7)))
+    respelt = resolve(
+        *("model=model", "envs.0.data=train.csv", "seed=0", "envs.0.sampling.temperature=1", "loss.type=ipo"),
+        *("steps=99", "checkpoint.keep=5", "eval.every_steps=2", "mlflow.enabled=false", "name=other"),
+        file=moved / "config.toml",
+    )
+    assert respelt.differences(resolve()) == []
+    assert respelt.spec_sha256() == resolve().spec_sha256()
+
+
+def test_differences_name_each_field_with_both_values(project):
+    found = resolve("optimizer.lr=0.5", "envs.0.rewards.0.weight=2").differences(resolve())
+    assert found == ["optimizer.lr: 0.01 -> 0.5", "envs.0.rewards.0.weight: 1 -> 2"]
+
+
+def test_data_weights_and_imported_neighbours_count_by_content(project):
+    Path("rewards.py").write_text("def letters(completions):\n    from helper import score\n")
+    Path("helper.py").write_text("score = 1")
+    before = resolve(f"model={save_model(project / 'model')}")
+    Path("helper.py").write_text("score = 2")
+    Path("train.jsonl").write_text(Path("train.jsonl").read_text().replace('"3"', '"three"'))
+    after = resolve(f"model={save_model(project / 'model', seed=1)}")
+    fields = [line.partition(":")[0] for line in after.differences(before)]
+    assert fields == ["model", "envs.0.data", "envs.0.rewards.0.function"]
+
+
+@pytest.mark.parametrize(
+    ("override", "same"),
+    [
+        ("envs.0.data=test.jsonl", True),
+        ("envs.0.rewards=['similarity']", True),
+        ("envs.0.name=other", True),
+        ("loss.epsilon=0.1", False),
+        ("envs.0.filters=[]", False),
+        ("sampling.temperature=0.7", False),
+    ],
+)
+def test_the_spec_covers_how_a_run_learns_and_not_from_what(project, override, same):
+    assert (resolve(override).spec_sha256() == resolve().spec_sha256()) == same

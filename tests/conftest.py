@@ -1,0 +1,77 @@
+import os
+import tempfile
+from contextlib import closing
+
+import pytest
+
+from skerry.libraries import configure_libraries
+
+# Before any library is imported: no telemetry, and nothing of the developer's own set-up.
+for name in [name for name in os.environ if name.startswith(("PREFECT_", "MLFLOW_", "SKERRY_", "AWS_"))]:
+    del os.environ[name]
+_scratch = tempfile.TemporaryDirectory(prefix="skerry-tests-", ignore_cleanup_errors=True)
+os.environ.update(
+    SKERRY_HOME=f"{_scratch.name}/home",
+    PREFECT_HOME=f"{_scratch.name}/prefect",
+    PREFECT_SERVER_ANALYTICS_ENABLED="false",
+    AWS_EC2_METADATA_DISABLED="true",
+    AWS_ACCESS_KEY_ID="testing",
+    AWS_SECRET_ACCESS_KEY="testing",
+    AWS_ENDPOINT_URL="http://127.0.0.1:9",
+    CUDA_VISIBLE_DEVICES="",
+)
+configure_libraries()
+
+
+@pytest.fixture(scope="session")
+def model(tmp_path_factory):
+    from tiny import save_model
+
+    return save_model(tmp_path_factory.mktemp("model"))
+
+
+@pytest.fixture
+def project(tmp_path, model, monkeypatch):
+    """A working directory with config.toml, data and a reward."""
+    from tiny import write_project
+
+    write_project(tmp_path, model)
+    monkeypatch.chdir(tmp_path)
+    return tmp_path
+
+
+@pytest.fixture(scope="session")
+def prefect_url():
+    from skerry.flows.embedded import start_prefect
+
+    with closing(start_prefect()) as server:
+        server.wait_until_ready()
+        yield f"{server.url}/api"
+
+
+@pytest.fixture
+def prefect(prefect_url, monkeypatch):
+    """A client of one real server that the runs of a test report to, which saves each its own start-up."""
+    from prefect import get_client, settings
+
+    monkeypatch.setenv("PREFECT_API_URL", prefect_url)
+    updates = {settings.PREFECT_API_URL: prefect_url}
+    with settings.temporary_settings(updates), get_client(sync_client=True) as client:
+        yield client
+
+
+@pytest.fixture
+def mlflow():
+    from skerry.monitors.mlflow import open_client
+
+    return open_client(None)
+
+
+@pytest.fixture
+def mlflow_run(mlflow):
+    def find(status):
+        experiment = mlflow.get_experiment_by_name("skerry").experiment_id
+        (run,) = mlflow.search_runs([experiment], f"tags.`skerry.run_id` = '{status.id}'")
+        return run
+
+    return find

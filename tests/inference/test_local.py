@@ -1,0 +1,101 @@
+import asyncio
+from collections import Counter
+
+import pytest
+import torch
+from tiny import (
+    END_OF_TURN,
+    EOS,
+    generate,
+    make_module,
+    make_policy,
+    make_requests,
+    make_samples,
+    make_trainer,
+    reference_logprobs,
+)
+
+from skerry.algorithms.losses import count_tokens
+from skerry.config.schema import LocalInferenceConfig
+from skerry.episodes import Request
+from skerry.errors import UserError
+from skerry.inference.local import LocalEngine
+
+
+@pytest.mark.parametrize("architecture", ["llama", "gemma2", "gpt2", "bloom"])
+def test_greedy_output_is_transformers_own(architecture):
+    requests = make_requests(temperature=0, group_size=1, max_tokens=12)
+    module = make_module(architecture)
+    for request, completion in zip(requests, generate(make_policy(architecture), requests), strict=True):
+        ids = torch.tensor([request.prompt])
+        expected = module.generate(
+            ids, attention_mask=torch.ones_like(ids), max_new_tokens=12, do_sample=False
+        )
+        assert completion.ids == expected[0, ids.shape[1] :].tolist()
+
+
+def test_tokens_follow_the_tempered_distribution():
+    prompt, count = (0, 5, 6), 4000
+    requests = [Request(prompt, 1, 0.7, seed) for seed in range(count)]
+    drawn = Counter(c.ids[0] for c in generate(make_policy(vocab_size=12), requests, max_sequences=count))
+    expected = (make_module(vocab_size=12)(torch.tensor([prompt])).logits[0, -1] / 0.7).softmax(-1) * count
+    assert sum((drawn[token] - n) ** 2 / n for token, n in enumerate(expected.tolist())) < 31.3  # p = 0.001
+
+
+@pytest.mark.parametrize("architecture", ["llama", "bloom"])
+def test_every_stop_id_finishes_a_sample_and_none_is_forced(architecture):
+    policy = make_policy(architecture, stop_ids=(EOS, END_OF_TURN), vocab_size=12)
+    completions = generate(policy, make_requests(2.0, group_size=16, max_tokens=4))
+    assert {c.ids[-1] for c in completions if not c.truncated} == {EOS, END_OF_TURN}
+    assert any(c.truncated for c in completions)
+    for completion in completions:
+        spoken = completion.ids if completion.truncated else completion.ids[:-1]
+        assert not {EOS, END_OF_TURN} & set(spoken)
+        assert len(completion.ids) == 4 or not completion.truncated
+
+
+@pytest.mark.parametrize("limit", [{"max_sequences": 1}, {"max_sequences": 5}, {"cache_gb": 2e-5}])
+def test_a_requests_tokens_do_not_depend_on_its_batch(limit):
+    policy, requests = make_policy(vocab_size=12), make_requests() + make_requests(0.5, max_tokens=3)
+    assert [c.ids for c in generate(policy, requests, **limit)] == [c.ids for c in generate(policy, requests)]
+
+
+def test_the_model_runs_once_on_each_distinct_prefix():
+    policy, requests, seen = make_policy(vocab_size=12), make_requests(0.6, group_size=8), []
+    policy.module.model.embed_tokens.register_forward_hook(lambda _, ids, __: seen.append(ids[0].numel()))
+    sequences = [(*r.prompt, *c.ids[:-1]) for r, c in zip(requests, generate(policy, requests), strict=True)]
+    assert sum(seen) == len({s[: n + 1] for s in sequences for n in range(len(s))})
+
+
+def test_after_an_update_a_long_prompt_gives_a_fresh_models_logprobs():
+    policy, requests = make_policy(vocab_size=12), make_requests(lengths=(200,))
+    before = make_samples(policy, requests)
+    make_trainer(policy, lr=0.05).step(before, count_tokens(before))
+    fresh = make_module(vocab_size=12)
+    fresh.load_state_dict(policy.module.state_dict())
+    after = make_samples(policy, requests)
+    assert after[0].sampler_logprobs != before[0].sampler_logprobs
+    for sample in after:
+        expected = reference_logprobs(fresh, sample.prompt, sample.completion)
+        assert sample.sampler_logprobs == pytest.approx(expected.tolist(), abs=1e-4)
+
+
+def test_a_cancelled_request_leaves_the_others_and_the_engine_working():
+    policy, requests = make_policy(), make_requests()
+    engine = LocalEngine(policy, LocalInferenceConfig())
+
+    async def scenario():
+        tasks = [asyncio.create_task(engine.generate(request)) for request in requests]
+        await asyncio.sleep(0)
+        tasks[0].cancel()
+        rest = await asyncio.gather(*tasks[1:])
+        return [await engine.generate(requests[0]), *rest]
+
+    assert [c.ids for c in asyncio.run(scenario())] == [c.ids for c in generate(policy, requests)]
+
+
+def test_damaged_weights_give_a_message():
+    policy = make_policy()
+    policy.module.model.norm.weight.data[0] = torch.nan
+    with pytest.raises(UserError, match="not finite"):
+        generate(policy, make_requests())

@@ -1,0 +1,64 @@
+import socket
+from contextlib import closing
+
+import pytest
+from tiny import use_reward
+
+import skerry
+from skerry.flows.embedded import start_mlflow
+from skerry.monitors import mlflow as monitor
+from skerry.monitors.samples import sample_items
+
+pytestmark = pytest.mark.usefixtures("project", "prefect")
+
+
+def test_odd_metric_names_and_changed_parameters_do_not_end_the_run(mlflow_run, capsys):
+    use_reward(
+        "def letters(completions, log_metric):\n"
+        "    for name in ['pass@1', '../up//', 'é (%)', 'x' * 999]: log_metric(name, 0.5)\n"
+        "    log_metric('nan', float('nan'))\n"
+        "    return list(map(len, completions))"
+    )
+    skerry.train("config.toml", {"steps": 1})
+    run = mlflow_run(skerry.train("config.toml", {"steps": 2}))
+    assert run.data.metrics["envs/letters/logged/pass_at_1"] == 0.5
+    assert (run.data.params["steps"], run.data.tags["now.steps"]) == ("1", "2")
+    assert "MLflow" not in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("hangs", [False, True])
+def test_a_server_that_is_down_costs_nothing_and_gets_the_steps_later(
+    hangs, monkeypatch, capsys, mlflow, mlflow_run
+):
+    with socket.create_server(("127.0.0.1", 0)) as listener, monkeypatch.context() as patch:
+        patch.setenv("MLFLOW_TRACKING_URI", f"http://user:hunter2@127.0.0.1:{listener.getsockname()[1]}")
+        patch.setattr(monitor, "_CLOSE_SECONDS", 1)
+        if not hangs:
+            listener.close()
+        assert skerry.train("config.toml").state == "finished"
+    output = capsys.readouterr()
+    assert "MLflow lacks some of this run" in output.err
+    assert "hunter2" not in output.out + output.err
+    run = mlflow_run(skerry.train("config.toml"))
+    assert sorted(m.step for m in mlflow.get_metric_history(run.info.run_id, "reward")) == [1, 2, 3, 4]
+
+
+def test_a_tracking_server_is_honoured(monkeypatch, project):
+    monkeypatch.setenv("SKERRY_HOME", str(project / "server"))
+    with closing(start_mlflow()) as server:
+        server.wait_until_ready()
+        monkeypatch.setenv("SKERRY_HOME", str(project / "client"))
+        monkeypatch.setenv("MLFLOW_TRACKING_URI", server.url)
+        status = skerry.train("config.toml", {"mlflow.experiment": "mine"})
+        client = monitor.open_client(server.url)
+        (run,) = client.search_runs([client.get_experiment_by_name("mine").experiment_id])
+        assert run.data.metrics["reward"] == status.steps[-1].reward
+    assert not (project / "client/mlflow.db").exists()
+
+
+def test_samples_are_spread_evenly():
+    assert (sample_items(range(12), 3), sample_items("ab", 5), sample_items("ab", 0)) == (
+        [0, 4, 8],
+        ["a", "b"],
+        [],
+    )

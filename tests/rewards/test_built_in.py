@@ -1,0 +1,49 @@
+import pytest
+
+from skerry.rewards import exact_match, format_regex, math_answer, similarity
+
+WORKED = "She has 3 + 4 = <<3+4=7>>7 boxes, so 7 * 200 = 1,400 clips.\n#### 1,400"
+
+
+@pytest.mark.parametrize(
+    ("completion", "answer", "score"),
+    [
+        (WORKED, WORKED, 1),
+        ("The total is 1400.", WORKED, 1),
+        (r"So \boxed{1,400} clips, from 7 boxes.", WORKED, 1),
+        ("#### 1400\nThat took 3 steps.", WORKED, 1),
+        ("#### $1,400 in all", "1400", 1),
+        ("#### Step 1\nWe get 7 boxes, so there are 1400", "1400", 1),
+        ("1400 is wrong.\n#### 1300", WORKED, 0),
+        ("It falls to -3", "#### -3", 1),
+        ("It falls to 3", "#### -3", 0),
+        ("#### -1,234.50", -1234.5, 1),
+        ("#### 18%", "18", 1),
+        (r"\boxed{\frac{1}{2}}", "0.5", 1),
+        (r"\boxed{2\pi}", r"2\pi", 1),
+        (r"\boxed{2}", r"2\pi", 0),
+        ("0.00001", 1e-5, 1),
+        ("3 + 4 = 7", 7, 1),
+        ("7", "007", 1),
+        ("", "7", 0),
+        (r"<think>Perhaps \boxed{7}", "7", 0),
+        (r"<think>Perhaps \boxed{7}</think>It is 8", "7", 0),
+        (r"<think>Perhaps 8</think>It is 7", "7", 1),
+        ([{"role": "assistant", "content": "7"}], 7, 1),
+        ("7", "no answer here", None),
+    ],
+)
+def test_math_answer(completion, answer, score):
+    assert math_answer(completions=[completion], answer=[answer]) == [score]
+
+
+def test_math_answer_takes_nothing_from_unfinished_text():
+    texts = ["So far we have 7", r"\boxed{7}, because"]
+    assert math_answer(texts, ["7", "7"], truncated=[True, True]) == [0, 1]
+    assert math_answer(texts, ["7", "7"], rendered_prompts=["assistant:<think>\n"] * 2) == [0, 0]
+
+
+def test_text_rewards():
+    assert exact_match([" 007\n", "7", "7"], ["007", "007", 7]) == [1, 0, 1]
+    assert similarity(["abcd", "abxy", ""], ["abcd"] * 3) == [1, 0.5, 0]
+    assert format_regex(["<a>1\n2</a>", "so <a>1</a>"], pattern="<a>.*</a>") == [1, 0]
