@@ -88,7 +88,7 @@ def _prefect_server() -> Iterator[Callable[[], None]]:
 
 
 def _is_not_prefects(record: logging.LogRecord) -> bool:
-    return not record.name.startswith("prefect")
+    return not (record.name.startswith("prefect") or f"{os.sep}prefect{os.sep}" in record.pathname)
 
 
 @contextmanager

@@ -21,7 +21,7 @@ from skerry.tasks.rollouts import generate_rollouts
 from skerry.tasks.train_step import train_step
 
 
-@flow(persist_result=False, retries=0)
+@flow(persist_result=False, result_serializer="json", retries=0)
 def train(
     config: str | dict[str, Any],
     overrides: list[str] | dict[str, Any] | None = None,

@@ -9,3 +9,10 @@ def describe(error: BaseException) -> str:
     """An exception as one short line, for quoting inside a message."""
     text = " ".join(str(error).split())[:500]
     return f"{type(error).__name__}: {text}" if text else type(error).__name__
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """torch has a class for it on a GPU, and only a wording on a CPU."""
+    return isinstance(error, RuntimeError) and (
+        type(error).__name__ == "OutOfMemoryError" or "allocate memory" in str(error)
+    )

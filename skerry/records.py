@@ -1,5 +1,8 @@
 """What a run records about its steps and evaluations."""
 
+from collections.abc import Sequence
+from statistics import fmean
+
 from pydantic import BaseModel
 
 
@@ -16,6 +19,7 @@ class StepRecord(BaseModel):
 class EvalRecord(BaseModel):
     step: int
     env: str
+    basis: str  # a hash of the tasks and sampling settings
     reward: float
     standard_error: float | None
     scored: int
@@ -25,3 +29,20 @@ class EvalRecord(BaseModel):
     def __str__(self) -> str:
         error = "" if self.standard_error is None else f" +/- {self.standard_error:.3f}"
         return f"{self.env}: held-out reward {self.reward:.3f}{error} ({self.scored} of {self.total} scored)"
+
+
+def comparable(evals: Sequence[EvalRecord]) -> list[EvalRecord]:
+    """The evaluations that were made like the newest."""
+    by_step: dict[int, set[tuple[str, str]]] = {}
+    for record in evals:
+        by_step.setdefault(record.step, set()).add((record.env, record.basis))
+    return [record for record in evals if by_step[record.step] == by_step[evals[-1].step]]
+
+
+def best_step(evals: Sequence[EvalRecord], after: int) -> int | None:
+    """The step with the best mean over envs; the later of equals."""
+    by_step: dict[int, list[float]] = {}
+    for record in comparable(evals):
+        if record.step > after:
+            by_step.setdefault(record.step, []).append(record.reward)
+    return max(reversed(by_step), key=lambda step: fmean(by_step[step]), default=None)

@@ -56,14 +56,22 @@ def _import_file(file: Path) -> ModuleType:
     # Keyed by content, so that a notebook that edits the file and trains again gets the new code.
     key = (file, digest("source", _sources(file)))
     if key not in _loaded_files:
-        if str(file.parent) not in sys.path:
-            sys.path.insert(0, str(file.parent))
-        module = ModuleType(f"_skerry_{file.stem}_{key[1][:8]}")
+        roots = _import_roots(file)
+        sys.path[:0] = [str(root) for root in roots if str(root) not in sys.path]
+        package = file.parent.relative_to(roots[0]).parts
+        module = ModuleType(".".join([*package, f"_skerry_{file.stem}_{key[1][:8]}"]))
+        module.__package__ = ".".join(package)
         module.__file__ = str(file)
         sys.modules[module.__name__] = module
         exec(compile(file.read_bytes(), file, "exec"), vars(module))
         _loaded_files[key] = module
     return _loaded_files[key]
+
+
+def _import_roots(file: Path) -> list[Path]:
+    """Where its imports are found: above the package that it is in, and beside it."""
+    outside = next(folder for folder in file.parents if not (folder / "__init__.py").exists())
+    return list(dict.fromkeys([outside, file.parent]))
 
 
 def _module_file(module: str) -> Path | None:
@@ -79,11 +87,14 @@ def _module_file(module: str) -> Path | None:
 def _sources(file: Path) -> list[str]:
     texts: dict[Path, str] = {}
     waiting = [file]
+    # For an installed package, following imports would take in every library beside it.
+    roots = [] if "site-packages" in file.parts else _import_roots(file)
     while waiting:
         if (path := waiting.pop()) not in texts:
             try:
                 texts[path] = importlib.util.decode_source(path.read_bytes())
-                waiting += _imported_neighbours(ast.parse(texts[path], path.name), path, file.parent)
+                tree = ast.parse(texts[path], path.name)
+                waiting += [found for root in roots for found in _imported_neighbours(tree, path, root)]
             except (OSError, SyntaxError, ValueError) as error:
                 raise UserError(f"{path} cannot be read: {describe(error)}") from error
     return list(texts.values())

@@ -13,5 +13,4 @@ class PolicyRef:
 
 @dataclass(frozen=True)
 class RolloutsRef:
-    env: str
     groups: int

@@ -79,8 +79,7 @@ def evaluate(
 
     settings = load_config(config, overrides)
     if model:
-        folder = f"{model}/model" if Path(model, "run.json").exists() else model
-        settings = settings.model_copy(update={"model": folder, "revision": None})
+        settings = settings.model_copy(update={"model": _exported_if_run(model), "revision": None})
 
     from skerry.cli.reports import describe_evaluation, evaluation_json
     from skerry.run.evaluate import evaluate_config
@@ -126,6 +125,18 @@ def ui(*, prefect_port: int = 4200, mlflow_port: int = 5000) -> None:
                 server.require_alive()
 
 
+def _exported_if_run(model: str) -> str:
+    from skerry.store.run_store import RunStore
+    from skerry.store.status import read_status
+
+    if not Path(model, "run.json").exists():
+        return model
+    found = read_status(RunStore(model))
+    if found.model_uri is None:
+        raise UserError(f"{model} is {found.state} at step {found.step}, and has not exported that step")
+    return found.model_uri
+
+
 def _print(output: str | dict[str, Any]) -> None:
     show(output if isinstance(output, str) else jsonlib.dumps(output))
 
@@ -134,7 +145,7 @@ def main() -> None:
     configure_libraries()
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     try:
-        app(exit_on_error=False)
+        app(sys.argv[1:], exit_on_error=False)
     except CycloptsError:  # already printed
         sys.exit(2)
     except (UserError, OSError) as error:

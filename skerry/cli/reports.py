@@ -18,9 +18,9 @@ _SHOWN_STEPS = 10
 
 def describe_check(report: "CheckReport") -> str:
     lines = [
-        f"model {report.model}: {report.parameters / 1e6:,.1f}M parameters, {report.dtype} on {report.device}",
-        f"  memory: about {report.state_gb + report.activations_gb:.1f} GB ({report.state_gb:.1f} for weights, "
-        f"gradients and moments, {report.activations_gb:.1f} for activations)",
+        f"model {report.model}: {report.parameters / 1e6:,.1f}M parameters",
+        f"  memory in {report.dtype} on {report.device}: about {report.state_gb:.1f} GB for weights, "
+        f"gradients and moments, and {report.activations_gb:.1f} GB for activations",
         f"  a checkpoint: {report.checkpoint_gb:.1f} GB",
     ]
     for env in report.envs:

@@ -91,7 +91,7 @@ def _parse(key: str, text: str) -> Any:
         return None
     if text.startswith(("[", "{", '"', "'")) or _FREE_FORM_TABLES & set(key.split(".")):
         try:
-            return tomllib.loads(f"value = {text}")["value"]
+            return tomllib.loads(f"value = {text.lower() if text in ('True', 'False') else text}")["value"]
         except tomllib.TOMLDecodeError:
             pass
     return text

@@ -58,10 +58,10 @@ def _written_path(location: Sequence[int | str], values: Any, keep_last: bool) -
     path = []
     for part in location:
         if (isinstance(values, dict) and part in values) or (
-            isinstance(values, list) and isinstance(part, int)
+            isinstance(values, list) and part in range(len(values))
         ):
             path.append(part)
-            values = values[part] if part != len(values) else None  # type: ignore[index]
+            values = values[part]  # type: ignore[index]
     return [*path, location[-1]] if keep_last and path[-1:] != [location[-1]] else path
 
 

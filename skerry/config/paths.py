@@ -1,5 +1,6 @@
 """Making the paths in raw config values absolute."""
 
+import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -17,7 +18,7 @@ def anchor_paths(values: dict[str, Any], folders: Sequence[Path]) -> None:
 
     def existing(name: str) -> str | None:
         paths = (folder / Path(name).expanduser() for folder in folders)
-        return next((str(path.resolve()) for path in paths if path.exists()), None)
+        return next((os.path.normpath(path) for path in paths if path.exists()), None)
 
     def absolute(name: str) -> str:
         return name if "://" in name else existing(name) or str(folders[0] / Path(name).expanduser())

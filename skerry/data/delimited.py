@@ -22,12 +22,10 @@ def read_delimited(text: str, needed: Sequence[str], name: str) -> Iterator[tupl
     require_distinct(filter(str.strip, header), name)
     # A header written as "a, b" shows that the space after a delimiter belongs to no value.
     spaced = len(header) > 1 and all(cell.startswith(" ") for cell in header[1:])
-    try:
+    if delimiter == "\t":
+        records = _tab_records(text, len(header), name)
+    else:
         records = list(_records(text, delimiter, name, skipinitialspace=spaced, strict=True))
-    except UserError:
-        if delimiter != "\t":
-            raise
-        records = list(_records(text, delimiter, name, quoting=csv.QUOTE_NONE))  # much TSV never quotes
     header = next((cells for line, cells in records if line == header_line), header)
     keys = [column_key(cell) for cell in header]
     width = max((index + 1 for index, key in enumerate(keys) if key), default=0)
@@ -53,6 +51,24 @@ def _records(text: str, delimiter: str, name: str, **dialect: object) -> Iterato
             line = reader.line_num + 1
     except csv.Error as error:
         raise UserError(f"{name} line {line} has a quote that is not closed or doubled ({error})") from None
+
+
+def _tab_records(text: str, width: int, name: str) -> list[Record]:
+    """Some programs quote TSV as they do CSV, and others write a quote like any character."""
+    raw = list(_records(text, "\t", name, quoting=csv.QUOTE_NONE))
+    try:
+        quoted = list(_records(text, "\t", name, strict=True))
+    except UserError:
+        if any(re.fullmatch(r'".*"".*"', cell) for _, cells in raw for cell in cells):
+            raise
+        return raw
+    if width > 1 and len(raw) > len(quoted) and all(len(cells) == width for _, cells in raw):
+        starts = {line for line, _ in quoted}
+        line = next(line for line, _ in raw if line not in starts)
+        raise UserError(
+            f"{name} line {line} may be a row or part of a quoted value; save the file as CSV or JSONL"
+        )
+    return quoted
 
 
 def _find_header(text: str, needed: set[str], name: str) -> tuple[str, int, list[str]]:

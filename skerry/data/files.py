@@ -48,6 +48,7 @@ def _read_bytes(source: str) -> bytes:
     try:
         # Not fsspec.open, which takes the brackets in "data [1].csv" for a pattern.
         files, path = fsspec.url_to_fs(source) if "://" in source else (fsspec.filesystem("file"), source)
+        files.invalidate_cache()  # or a listing from before hides the file, or gives its old size
         with files.open(path, compression="gzip" if Path(source).suffix.lower() == ".gz" else None) as file:
             return file.read()
     except FileNotFoundError:
@@ -91,10 +92,9 @@ def _json_values(text: str, name: str) -> Iterator[tuple[str, Any]]:
         try:
             value, end = decode(text, start)
         except json.JSONDecodeError as error:
-            # A row that is cut short is noticed only on the line after it.
-            at = (
-                line if error.lineno == line + 1 and text[start] == "{" and error.colno == 1 else error.lineno
-            )
+            # A row that is cut short is noticed only where the next one starts.
+            is_cut_short = text[start] == "{" and "\n" not in text[start : error.pos].rstrip()
+            at = line if is_cut_short else error.lineno
             raise UserError(f"{name} line {at} is not valid JSON ({error.msg})") from None
         except (RecursionError, ValueError) as error:
             raise UserError(f"{name} line {line} cannot be read ({describe(error)})") from None

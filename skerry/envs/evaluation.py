@@ -35,6 +35,7 @@ async def evaluate_env(
     record = EvalRecord(
         step=step,
         env=env.name,
+        basis=env.eval_basis,
         reward=fmean(rewards),
         standard_error=stdev(rewards) / sqrt(len(rewards)) if len(rewards) > 1 else None,
         scored=len(scored),

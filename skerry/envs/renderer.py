@@ -5,7 +5,7 @@ from typing import Any
 
 from skerry.config.schema import RendererConfig
 from skerry.episodes import Messages
-from skerry.errors import describe
+from skerry.errors import UserError, describe
 
 _STAND_IN = re.compile("\U0010fffd(\\d+)\U0010fffd")
 
@@ -18,6 +18,10 @@ class Renderer:
         self._config = config
         self._system_prompt = system_prompt
         self._own_template = config.chat_template if isinstance(config.chat_template, str) else None
+        if self._own_template is not None and "messages" not in self._own_template:
+            raise UserError(
+                "renderer_config.chat_template must be true, false or the text of a Jinja template"
+            )
         self._is_chat = bool(self._own_template or (config.chat_template and tokenizer.chat_template))
         self._special_ids = {t.content: i for i, t in tokenizer.added_tokens_decoder.items() if t.special}
         spellings = sorted([*self._special_ids, "\U0010fffd"], key=len, reverse=True)

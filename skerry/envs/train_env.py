@@ -1,7 +1,7 @@
 """All that one environment needs to turn a draw into a scored group."""
 
 import random
-from collections.abc import Sequence
+from functools import cached_property
 
 from skerry.algorithms import build_algorithm
 from skerry.concurrency import gather
@@ -10,15 +10,13 @@ from skerry.data.tasks import load_tasks
 from skerry.envs.filters import Filter
 from skerry.envs.prompts import drop_unfit_prompts
 from skerry.envs.renderer import Renderer
+from skerry.envs.trial import Trial, try_rewards
 from skerry.episodes import Client, Draw, Episode, Group, Request, Sample, Task
-from skerry.errors import UserError
-from skerry.hashing import derive_seed
+from skerry.hashing import derive_seed, digest
 from skerry.model.source import ModelSource
 from skerry.rewards.keywords import Context
-from skerry.rewards.scorer import Reward, Scorer
+from skerry.rewards.scorer import Scorer
 from skerry.user_code import source_hash
-
-_TRIAL_TEXTS = ["The answer is 42.", "42", "I do not know."]
 
 
 class TrainEnv:
@@ -47,13 +45,16 @@ class TrainEnv:
         }
         self.tasks = self.splits["train"].tasks
         self.eval_tasks = self.splits["eval"].tasks if config.eval_data else []
-        self.trial: list[Episode] = []
+        self.trials: list[Trial] = []
 
     def contents(self) -> dict[str, str]:
         """A fingerprint of what each location in this env's config holds."""
         code = [*(reward.function for reward in self.config.rewards), *self.config.filters]
         hashes = {c: f"{c.rpartition(':')[2]} with source {source_hash(c)[:16]}" for c in code if ":" in c}
-        return hashes | {str(self.config.data): self.splits["train"].fingerprint()}
+        sources = [self.config.data, self.config.eval_data]
+        return hashes | {
+            str(s): tasks.fingerprint() for s, tasks in zip(sources, self.splits.values(), strict=False)
+        }
 
     async def setup(self) -> None:
         try:
@@ -93,6 +94,12 @@ class TrainEnv:
         await self.algorithm.group_finished(group)
         return group
 
+    @cached_property
+    def eval_basis(self) -> str:
+        """Evaluations can be compared only while this stays the same."""
+        settings = self._run.eval.model_dump(exclude={"every_steps"})
+        return digest("evaluation", [self.splits["eval"].fingerprint(), settings])[:16]
+
     def eval_request(self, index: int) -> Request:
         prompt = self.renderer.encode(self.eval_tasks[index].prompt)
         seed = derive_seed(self._run.seed, self.name, "eval", index)
@@ -116,24 +123,11 @@ class TrainEnv:
 
     async def _start_rewards(self) -> None:
         await self._scorer.start(self.splits)
-        self.trial = [self._made_up_episode(text) for text in _TRIAL_TEXTS]
-        await gather(self._try_out(reward, self.trial) for reward in self._scorer.rewards)
+        contexts = [self._context(task, 0) for task in self.tasks[:4]]
+        self.trials = await try_rewards(
+            self._scorer.rewards, contexts, self._made_up_episode, self._run.group_size
+        )
 
     def _made_up_episode(self, text: str) -> Episode:
         ids = [*self.renderer.tokenize(text, add_special_tokens=False), *sorted(self._stop_ids)[:1]]
         return Episode([Sample((), ids, [], 1.0)], text, truncated=False)
-
-    async def _try_out(self, reward: Reward, episodes: Sequence[Episode]) -> None:
-        """A reward that can score nothing should fail now, not after the model has loaded."""
-        name = reward.config.name
-        for number, episode in enumerate(episodes):
-            task = self.tasks[number % len(self.tasks)]
-            group = Group(Draw(self.name, number), task, [episode])
-            await reward.score("train", self._context(task, 0), group)
-            if name not in episode.errors:
-                return
-        if reward.config.on_error is None:
-            raise UserError(
-                f"reward {name!r} {episodes[0].errors[name]}. It failed on all {len(episodes)} trial "
-                "completions; if that is how it rejects a bad answer, set its on_error to a score or 'skip'."
-            )

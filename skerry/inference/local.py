@@ -10,7 +10,7 @@ import torch
 
 from skerry.config.schema import LocalInferenceConfig
 from skerry.episodes import Completion, Request
-from skerry.errors import UserError
+from skerry.errors import UserError, is_out_of_memory
 from skerry.inference.cache import cache_shape
 from skerry.inference.plain import decode_plain
 from skerry.inference.sequences import Decoding
@@ -51,7 +51,7 @@ class LocalEngine:
                 for wave in self._waves(list(results)):
                     await self._decode({member: results[member] for member in wave})
             except Exception as error:
-                if isinstance(error, torch.OutOfMemoryError):
+                if is_out_of_memory(error):
                     error = UserError("out of memory while sampling; lower inference.cache_gb")
                 for result in results.values():
                     if not result.done():

@@ -10,7 +10,7 @@ from typing import Self
 
 from rich.progress import BarColumn, Progress, TextColumn
 
-from skerry.records import EvalRecord, StepRecord
+from skerry.records import EvalRecord, StepRecord, comparable
 from skerry.store.status import Status
 from skerry.terminal import show
 
@@ -62,9 +62,10 @@ class ConsoleMonitor:
     def log_summary(self, status: Status) -> None:
         self._stop_bar()
         show(f"Finished {status.step} steps.")
-        for env in dict.fromkeys(record.env for record in status.evals):
-            rewards = [record.reward for record in status.evals if record.env == env]
-            show(f"  {env}: held-out reward {rewards[0]:.3f} -> {rewards[-1]:.3f}")
+        evals = comparable(status.evals)
+        for env in dict.fromkeys(record.env for record in evals):
+            first, *later = [f"{record.reward:.3f}" for record in evals if record.env == env]
+            show(f"  {env}: held-out reward {' -> '.join([first, *later[-1:]])}")
         show(f"  Model: {status.model_uri}")
         show(f"  See the run: skerry status {shlex.quote(status.run)}")
         show("  Curves, samples and tasks: skerry ui")

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from skerry.config.schema import Config
-from skerry.errors import describe
+from skerry.errors import UserError, describe
 from skerry.home import home_folder, migrating
 from skerry.monitors.samples import sample_items
 from skerry.records import EvalRecord, StepRecord
@@ -83,7 +83,9 @@ class MlflowMonitor:
 
     def log_evals(self, records: Sequence[EvalRecord]) -> None:
         for record in records:
-            values = record.metrics | record.model_dump(exclude={"step", "env", "metrics"}, exclude_none=True)
+            values = record.metrics | record.model_dump(
+                exclude={"step", "env", "basis", "metrics"}, exclude_none=True
+            )
             metrics = {f"eval/{record.env}/{name}": value for name, value in values.items()}
             key, episodes = f"eval/{record.env}/reward", partial(self._eval_episodes, record)
             self._put(partial(self._log, record.step, metrics, key, f"evals/{_name(record.env)}", episodes))
@@ -102,7 +104,7 @@ class MlflowMonitor:
         while self._thread.is_alive() and time.monotonic() < self._progress_at + _CLOSE_SECONDS:
             self._thread.join(0.05)
         if not self._jobs.empty():
-            logger.warning("MLflow lacks some of this run. The same command sends it once MLflow is back.")
+            logger.warning("MLflow lacks some of this run. The same command again sends it.")
 
     def _put(self, job: Any) -> None:
         if self._config.mlflow.enabled:
@@ -148,6 +150,8 @@ class MlflowMonitor:
     def _experiment_id(self) -> str:
         name = self._config.mlflow.experiment
         if experiment := self._client.get_experiment_by_name(name):
+            if experiment.lifecycle_stage == "deleted":
+                raise UserError(f"its experiment {name!r} is deleted; restore it or set mlflow.experiment")
             return experiment.experiment_id
         location = None if self._uri else (home_folder() / "artifacts").as_uri()
         try:

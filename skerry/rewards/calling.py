@@ -11,10 +11,12 @@ from skerry import rewards
 from skerry.errors import UserError
 from skerry.user_code import describe_with_line, import_object, source_file
 
-# By name, to cover httpx, requests, aiohttp, urllib and the API clients without importing them.
+# As (package, class), so that none of them has to be imported.
 _OUTAGES = {
-    *("ConnectionError", "APIConnectionError", "ClientConnectionError", "gaierror"),
-    *("NetworkError", "RemoteProtocolError", "TimeoutException", "Timeout"),
+    *[("builtins", "ConnectionError"), ("socket", "gaierror"), ("aiohttp", "ClientConnectionError")],
+    *[("requests", "ConnectionError"), ("requests", "Timeout")],
+    *[("httpx", "NetworkError"), ("httpx", "RemoteProtocolError"), ("httpx", "TimeoutException")],
+    *[("openai", "APIConnectionError"), ("anthropic", "APIConnectionError")],
 }
 
 
@@ -96,7 +98,8 @@ def _plain(value: Any) -> Any:
 
 
 def _is_outage(error: BaseException) -> bool:
-    if _OUTAGES & {kind.__name__ for kind in type(error).__mro__} and not isinstance(error, BrokenPipeError):
+    kinds = {(kind.__module__.partition(".")[0], kind.__name__) for kind in type(error).__mro__}
+    if _OUTAGES & kinds and not isinstance(error, BrokenPipeError):
         return True
     for holder in (error, getattr(error, "response", None)):
         status = getattr(holder, "status_code", None) or getattr(holder, "status", None)

@@ -2,15 +2,17 @@
 
 import re
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from decimal import Decimal
 from typing import Any
 
 from skerry.rewards.text import Completions, text_of
 
-_MARKER = re.compile(r"(?<!#)####(?!#)\s*(\S.*)")
-_HEADING = re.compile(r"\W*(step|part|case|solution|explanation|check|verif)", re.IGNORECASE)
+_MARKED = re.compile(r"(?<!#)####(?!#)\s*(\S.*)")
 _WORD = re.compile(r"(?<![\\a-zA-Z{])[a-zA-Z]{2,}")
+# Models also write Markdown headings, such as "#### Step 2" and "#### 1. Find the total".
+_HEADING = re.compile(r"\d+[.)]\s+[a-zA-Z]|.*:\s*$|(?!.*answer)\W*[a-zA-Z]{2,}", re.IGNORECASE)
+_NUMBER_THEN_PROSE = re.compile(r"(-?\$?[\d,]*\.?\d+%?)\.?\s+(?:\(|[a-zA-Z]{2,})")
 
 
 def math_answer(
@@ -22,8 +24,8 @@ def math_answer(
 ) -> list[float | None]:
     r"""1 where the final answer equals `answer`, a bare value or a worked solution.
 
-    The final answer is in `\boxed{}`, after `####` or at the end of the text. Reasoning in `<think>` never
-    counts, nor does the end of a text that was cut off. None where `answer` holds no answer.
+    The final answer is in the last `\boxed{}`, after `####` or at the end of the text. Reasoning in `<think>`
+    never counts, nor does the end of a text that was cut off. None where `answer` holds no answer.
     """
     from math_verify import verify  # imports sympy, which the other rewards should not wait for
 
@@ -40,13 +42,25 @@ def math_answer(
 
 
 def _final_answer(text: str, cut_off: bool = False) -> list[Any]:
-    if "\\boxed" in text:
-        return _parse(text)
-    # Models also write "#### Step 2" as a Markdown heading.
-    for line in reversed([line for line in _MARKER.findall(text) if not _HEADING.match(line)]):
-        if found := _parse_value(line):
+    if boxes := list(_boxes(text)):
+        return _parse(rf"$\boxed{{{boxes[-1]}}}$")
+    text = re.sub(r"\*\*(?=\S)([^*\n]+)\*\*", r"\1", text)
+    text = re.sub(r"(?<![\w)])-\\?\$(?=\d)", "-", text)
+    for line in reversed([line for line in _MARKED.findall(text) if not _HEADING.match(line)]):
+        leading = _NUMBER_THEN_PROSE.match(line)
+        if found := _parse_value(leading[1] if leading else line):
             return found
     return [] if cut_off else _parse_value(text)
+
+
+def _boxes(text: str) -> Iterator[str]:
+    r"""The contents of each `\boxed{}` that is closed and not empty."""
+    opened: list[int | None] = []
+    for brace in re.finditer(r"\\boxed\s*\{|\\.|[{}]", text):
+        if brace[0].endswith("{") and brace[0] != r"\{":
+            opened.append(brace.end() if brace[0] != "{" else None)
+        elif brace[0] == "}" and opened and (start := opened.pop()) and text[start : brace.start()].strip():
+            yield text[start : brace.start()]
 
 
 def _parse_value(text: str) -> list[Any]:

@@ -31,23 +31,23 @@ class Reward:
 
     async def score(self, split: str, context: Context, group: Group) -> None:
         """Fill in each episode's score or error under this reward's name."""
-        name, episodes = self.config.name, group.episodes
-        reply = await self.call(split, context, episodes)
-        if reply.error and len(episodes) > 1:
-            # Find the culprits alone, then score the rest together, as a reward may compare them.
+        episodes = group.episodes
+        results = [(episodes, await self.call(split, context, episodes))]
+        if results[0][1].error and len(episodes) > 1:
+            # Find the culprits alone, then score the rest together if possible, as a reward may compare them.
             alone = await gather(self.call(split, context, [episode]) for episode in episodes)
-            for episode, single in zip(episodes, alone, strict=True):
-                if single.error:
-                    episode.errors[name] = single.error
-            episodes = [episode for episode in episodes if name not in episode.errors]
-            reply = await self.call(split, context, episodes) if episodes else Reply()
-        for index, episode in enumerate(episodes):
-            if reply.error:
-                episode.errors[name] = reply.error
-            else:
-                episode.scores[name] = reply.scores[index]
-                episode.extras |= {k: v[index] for k, v in reply.extras.items() if len(v) == len(episodes)}
-        group.metrics += reply.metrics
+            results = [([episode], reply) for episode, reply in zip(episodes, alone, strict=True)]
+            rest = [episode for episode, reply in zip(episodes, alone, strict=True) if not reply.error]
+            if len(rest) > 1 and not (together := await self.call(split, context, rest)).error:
+                results = [result for result in results if result[1].error] + [(rest, together)]
+        for members, reply in results:
+            group.metrics += reply.metrics
+            for index, episode in enumerate(members):
+                if reply.error:
+                    episode.errors[self.config.name] = reply.error
+                else:
+                    episode.scores[self.config.name] = reply.scores[index]
+                    episode.extras |= {k: v[index] for k, v in reply.extras.items() if len(v) == len(members)}
 
     async def call(self, split: str, context: Context, episodes: Sequence[Episode]) -> Reply:
         config = self.config

@@ -7,18 +7,12 @@ from pydantic import BaseModel
 
 from skerry.config.schema import Config
 from skerry.envs.train_env import TrainEnv
+from skerry.envs.trial import Trial
 from skerry.run.plan import Plan
 from skerry.run.runtime import Runtime
 from skerry.trainer.trainer import micro_batch_tokens
 
 _MEASURED_PROMPTS = 1000
-
-
-class TrialScore(BaseModel):
-    reward: str
-    completion: str
-    score: float | None
-    error: str | None
 
 
 class EnvReport(BaseModel):
@@ -29,7 +23,7 @@ class EnvReport(BaseModel):
     overlap: int  # eval prompts that are also trained on
     rendered_prompt: str
     prompt_tokens: dict[str, float]
-    trials: list[TrialScore]
+    trials: list[Trial]
 
 
 class CheckReport(BaseModel):
@@ -83,9 +77,5 @@ def _report(env: TrainEnv) -> EnvReport:
         overlap=sum(str(task.prompt) in trained for task in env.eval_tasks),
         rendered_prompt=env.renderer.render(env.tasks[0].prompt),
         prompt_tokens={"min": min(lengths), "median": median(lengths), "max": max(lengths)},
-        trials=[
-            TrialScore(reward=name, completion=e.text, score=e.scores.get(name), error=e.errors.get(name))
-            for e in env.trial
-            for name in e.scores | e.errors
-        ],
+        trials=env.trials,
     )

@@ -19,7 +19,7 @@ IDLE_STEPS = 10
 
 
 class Health(BaseModel):
-    """A summary of recent steps. It is part of a checkpoint, so a resumed run stops where an unbroken one does."""
+    """Recent steps in brief. It is checkpointed, so a resumed run stops where an unbroken one does."""
 
     failures: list[dict[str, tuple[int, int]]] = []  # for each step and env: left out by errors, and all
     means: list[float] = []

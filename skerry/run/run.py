@@ -15,7 +15,7 @@ from skerry.envs.metrics import group_metrics
 from skerry.episodes import Draw, Group
 from skerry.inference.local import LocalEngine
 from skerry.model.policy import load_policy
-from skerry.records import EvalRecord, StepRecord
+from skerry.records import EvalRecord, StepRecord, best_step
 from skerry.run.batch import Batch, Cursor
 from skerry.run.health import Health
 from skerry.run.plan import Plan
@@ -156,19 +156,12 @@ class Run:
         else:
             scheduled = time.monotonic() - self._saved_at >= 60 * config.every_minutes
         return self.step > self.saved_step and (
-            scheduled or self.step in (self.config.steps, self._best_step())
+            scheduled or self.step in (self.config.steps, best_step(self.evals, self.first_step))
         )
 
     def record_evaluation(self, records: list[EvalRecord], groups: list[Group]) -> None:
         self.store.history.write_evaluation(self.step, records, groups)
         self.evals += records
-
-    def _best_step(self) -> int | None:
-        by_step: dict[int, list[float]] = {}
-        for record in self.evals:
-            if record.step > self.first_step:
-                by_step.setdefault(record.step, []).append(record.reward)
-        return max(reversed(by_step), key=lambda step: fmean(by_step[step]), default=None)
 
     def save(self) -> None:
         """Checkpoint the last whole step, on the compute thread."""
@@ -183,7 +176,12 @@ class Run:
             self.store.history.compact(through_step=progress.step)
             checkpoints.save(progress.step, self.trainer.version, write)
             self.saved_step, self._saved_at = progress.step, time.monotonic()
-        checkpoints.keep_only([*checkpoints.steps()[-self.config.checkpoint.keep :], self._best_step() or 0])
+        checkpoints.keep_only(
+            [
+                *checkpoints.steps()[-self.config.checkpoint.keep :],
+                best_step(self.evals, self.first_step) or 0,
+            ]
+        )
 
     def export(self) -> None:
         templates = {env.renderer_config.chat_template for env in self.config.envs}

@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from typing import Any, TypeVar
 
 from skerry.concurrency import cancel
+from skerry.errors import UserError, is_out_of_memory
 
 T = TypeVar("T")
 
@@ -29,6 +30,10 @@ class Runtime:
         try:
             with _signals_held(lambda: self._loop.call_soon_threadsafe(future.cancel)):
                 return self._loop.run_until_complete(future)
+        except RuntimeError as error:
+            if is_out_of_memory(error):
+                raise UserError("out of memory; `skerry check` estimates what this config needs") from error
+            raise
         finally:
             future.cancel()
 

@@ -13,7 +13,8 @@ def rewind(store: RunStore, resolved: ResolvedConfig, fork: str | None) -> Manif
     checkpoint = store.checkpoints.newest_intact()
     origin = info.origin if info else None
     is_new_origin = fork is not None and not _is_origin(fork, origin)
-    if checkpoint and checkpoint.policy_version > (origin.policy_version if origin else 0):
+    first_version = origin.policy_version if origin else 0
+    if checkpoint and checkpoint.policy_version > first_version:
         if is_new_origin:
             raise UserError(
                 f"{store.root} has already trained, and not from {fork}; give the fork a new name"
@@ -23,7 +24,12 @@ def rewind(store: RunStore, resolved: ResolvedConfig, fork: str | None) -> Manif
                 f"{store.root} was trained with other settings ({'; '.join(changes)}). Restore them, or go "
                 f"on from its weights in a new run: --set name=NEW --from {store.root}"
             )
-    elif not stored or changes or is_new_origin or (origin and not checkpoint):
+    elif store.has_model() and any(step.policy_version > first_version for step in store.history.steps()):
+        raise UserError(
+            f"{store.root} has trained and exported a model, but its checkpoints are gone, so it cannot go "
+            "on. Choose another name, or delete the folder."
+        )
+    elif changes or is_new_origin or (not checkpoint and (origin or stored != resolved)):
         checkpoint = _start_over(store, resolved, fork or (origin and f"{origin.run}@{origin.step}"))
     step = checkpoint.step if checkpoint else 0
     store.checkpoints.keep_only([kept for kept in store.checkpoints.steps() if kept <= step])

@@ -85,6 +85,9 @@ class RunStore:
         is_there = exported and exported.step == step and (self.root / "model").is_dir()
         return str(self.root / "model") if is_there else None
 
+    def has_model(self) -> bool:
+        return (self.root / "model").exists()
+
     def has_writer(self) -> bool:
         try:
             with (self.root / "writer.lock").open("rb") as file:

@@ -16,7 +16,7 @@ import torch
 from skerry.algorithms.losses import loss_share
 from skerry.config.schema import IpoConfig, OptimizerConfig, TrainerConfig
 from skerry.episodes import Component, Sample
-from skerry.errors import UserError
+from skerry.errors import UserError, is_out_of_memory
 from skerry.model.policy import Policy
 from skerry.model.source import progress_bars_off
 from skerry.trainer.logprobs import completion_logprobs, micro_batches
@@ -79,7 +79,7 @@ class Trainer:
             try:
                 return self._accumulate(batches, counts)
             except RuntimeError as error:
-                if not isinstance(error, torch.OutOfMemoryError) and "allocate memory" not in str(error):
+                if not is_out_of_memory(error):
                     raise
             if not self.policy.tuned or self.micro_batch_tokens <= min(len(s.ids) for s in samples):
                 raise UserError(

@@ -11,7 +11,7 @@ from uuid import uuid4
 
 import httpx
 import pytest
-from tiny import REWARDS, cli, marked_processes, use_reward, wait_for
+from tiny import cli, marked_processes, use_reward, wait_for
 
 from skerry.cli.main import main
 from skerry.run import run as run_module
@@ -80,6 +80,7 @@ def test_a_users_own_csv_and_reward_from_check_to_eval(skerry, prefect):
         (None, None, "model=.", "has no config.json"),
         (None, None, "envs.0.rewards=['similar']", "'similar' is not a built-in reward"),
         (None, None, "sampling.max_tokens=512", "leaves no room for a prompt"),
+        (None, None, "envs.0.renderer_config.chat_template=chat.jinja", "the text of a Jinja template"),
         (None, None, "trainer.device=cuda", "torch sees 0 GPUs"),
         (
             "rewards.py",
@@ -138,12 +139,9 @@ def test_a_terminal_gets_a_bar(prefect):
 def test_the_uis_show_a_run_while_it_trains_and_leave_no_process():
     use_reward(
         "import os, time\n"
-        + REWARDS.replace("):", ", trainer_state=None):", 1)
-        .replace("**kwargs, ", "")
-        .replace(
-            "    return",
-            "    while trainer_state.global_step == 2 and not os.path.exists('go'): time.sleep(0.05)\n    return",
-        )
+        "def letters(completions, trainer_state):\n"
+        "    while trainer_state.global_step == 2 and not os.path.exists('go'): time.sleep(0.05)\n"
+        "    return list(map(len, completions))"
     )
     marker, name = uuid4().hex, f"run-{uuid4().hex}"
     options = {"env": os.environ | {"TEST_MARKER": marker}, "stdout": subprocess.PIPE, "text": True}

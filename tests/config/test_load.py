@@ -24,7 +24,7 @@ def test_overrides_reach_into_lists_and_keep_text_as_text(project):
             "envs.letters.prompt_template={prompt} = ?",
             "envs.0.rewards.letters.weight=0.5",
             "envs.0.eval_data=null",
-            "envs.0.renderer_config.template_kwargs.enable_thinking=false",
+            "envs.0.renderer_config.template_kwargs.enable_thinking=False",
             "envs.0.renderer_config.chat_template=false",
             "optimizer={clip = 3}",
         ],
@@ -74,6 +74,7 @@ def test_recipes_load_by_name(recipe):
         ("name=../up", "name: use up to 100 letters"),
         ("envs.0.algorithm.type=ppo", "ppo"),
         ("envs.0.rewards=['similarity', 'similarity']", "two rewards are named 'similarity'"),
+        ("optimizer.betas=[]", "optimizer.betas.0 is required"),
         ("steps", "--set needs KEY=VALUE"),
     ],
 )

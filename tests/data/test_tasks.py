@@ -110,6 +110,12 @@ def test_chat_prompts_from_parquet_lose_the_padding_keys(project):
     assert read("t.parquet", parquet([{"prompt": prompt}]))[0].prompt == prompt
 
 
+def test_a_link_is_read_by_its_own_name(project):
+    Path("blob").write_text(CSV)
+    Path("link.csv").symlink_to("blob")
+    assert [task.columns for task in read("link.csv")] == ROWS
+
+
 def test_tsv_that_never_quotes_keeps_its_quotes(project):
     assert read("t.tsv", 'prompt\tanswer\n"Hi" he said\t1\n')[0].prompt == '"Hi" he said'
 
@@ -130,6 +136,8 @@ def test_tsv_that_never_quotes_keeps_its_quotes(project):
         ("t.csv", "prompt\ncafé\n".encode("cp1252"), "line 2 is not UTF-8"),
         ("t.csv", "prompt,answer\n", "has no rows"),
         ("t.csv", "", "has no rows"),
+        ("t.tsv", 'prompt\tanswer\n"To be\tx\nor\tm\nis 5"\ty\n', "line 3 may be a row or part of"),
+        ("t.tsv", 'prompt\tanswer\n"a ""b"""\tx\n"c" d\ty\n', "line 3 has a quote"),
         ("t.jsonl", '{"prompt": "a"}\n{"prompt": "b"\n{"prompt": "c"}\n', "line 2 is not valid JSON"),
         ("t.jsonl", '{"prompt": "a"}\n{"prompt": "b"\n\n{"prompt": "c"}\n', "line 2 is not valid JSON"),
         ("t.jsonl", '{"prompt": "a"}\n\n{"text": "b"}\n', "line 3: the prompt is missing"),

@@ -104,3 +104,10 @@ def test_a_failed_sample_never_raises_an_evaluation(project):
     record, _ = within(env, lambda: evaluate_env(env, Scripted([END_OF_TURN]), 0))
     assert (record.reward, record.scored, record.total) == (0, 3, 4)
     assert record.standard_error == pytest.approx((4 / 3) ** 0.5 / 2)
+
+
+def test_the_trial_before_loading_passes_whole_groups(project):
+    use_reward("letters = lambda completions: [1 / (len(completions) - 1)] * 4")
+    env = make_env()
+    within(env, lambda: asyncio.sleep(0))
+    assert [trial.score for trial in env.trials] == [1 / 3]

@@ -1,4 +1,5 @@
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -80,7 +81,7 @@ def test_stopping_after_each_step_of_two_epochs_changes_no_task_and_no_weight(ca
 @pytest.mark.parametrize(
     ("place", "nth", "saved"),
     [
-        ("skerry.inference.tuned.draw_tokens", 27, [2]),
+        ("skerry.inference.tuned.draw_tokens", 21, [2]),
         ("skerry.trainer.optimizer:Optimizer._round_into_model", 4, [2]),
         ("skerry.trainer.optimizer.save_file", 4, [2]),
         ("skerry.trainer.trainer:Trainer.export", 1, [6]),
@@ -172,3 +173,19 @@ def test_the_best_checkpoint_is_kept_beside_the_newest():
         "    return [len(c) + 100 * (trainer_state.global_step == 2) for c in completions]"
     )
     assert train("steps=5", "eval.every_steps=1", "checkpoint.keep=1").checkpoints == [2, 5]
+
+
+def test_a_run_whose_checkpoints_were_deleted_keeps_its_model():
+    status = train("steps=1")
+    shutil.rmtree("runs/tiny/checkpoints")
+    for overrides in (["steps=1"], ["seed=1"]):
+        with pytest.raises(skerry.UserError, match="its checkpoints are gone"):
+            train(*overrides)
+    after = read_status(RunStore(status.run))
+    assert (after.model_uri, after.steps) == (status.model_uri, status.steps)
+
+
+def test_evaluations_on_other_tasks_are_not_compared():
+    use_reward("letters = lambda completions, answer: [len(c) + 9 * int(answer[0]) for c in completions]")
+    train("steps=1")
+    assert train("steps=3", "envs.0.eval_data=train.jsonl", "checkpoint.keep=1").checkpoints == [3]

@@ -26,6 +26,17 @@ WORKED = "She has 3 + 4 = <<3+4=7>>7 boxes, so 7 * 200 = 1,400 clips.\n#### 1,40
         ("3 + 4 = 7", 7, 1),
         ("7", "007", 1),
         ("", "7", 0),
+        ("#### 1. Find the total\nThe answer is 72.", "72", 1),
+        ("#### 1. Find the total\nThe answer is 72.", "1", 0),
+        ("#### Day 1:\nThe final answer is 72", "72", 1),
+        ("#### Answer: 72\nIt took 3 steps", "72", 1),
+        ("#### 72 clips in 2 months", "72", 1),
+        ("#### 72 (48 + 24)", "72", 1),
+        (r"\boxed{3}. Wait, that is wrong: \boxed{4}", "4", 1),
+        (r"\boxed{3}. Wait, that is wrong: \boxed{4}", "3", 0),
+        (r"\boxed{\{1, 2\}}", r"\{2, 1\}", 1),
+        ("**72**", "72", 1),
+        ("The answer is -$5.", "-5", 1),
         (r"<think>Perhaps \boxed{7}", "7", 0),
         (r"<think>Perhaps \boxed{7}</think>It is 8", "7", 0),
         (r"<think>Perhaps 8</think>It is 7", "7", 1),
@@ -40,6 +51,8 @@ def test_math_answer(completion, answer, score):
 def test_math_answer_takes_nothing_from_unfinished_text():
     texts = ["So far we have 7", r"\boxed{7}, because"]
     assert math_answer(texts, ["7", "7"], truncated=[True, True]) == [0, 1]
+    unfinished = [r"I will use \boxed{}. So far 7 and", r"first 7, then \boxed{"]
+    assert math_answer(unfinished, ["7", "7"], truncated=[True, True]) == [0, 0]
     assert math_answer(texts, ["7", "7"], rendered_prompts=["assistant:<think>\n"] * 2) == [0, 0]
 
 

@@ -80,7 +80,8 @@ def test_chat_prompts_get_chat_completions(project):
 
 
 def test_rewards_add_up_by_weight_and_none_adds_nothing(project):
-    listed = "[{function = 'rewards.py:a', weight = 2}, 'rewards.py:b', {function = 'format_regex', args = {pattern = 'c+'}}]"
+    listed = """[{function = 'rewards.py:a', weight = 2}, 'rewards.py:b',
+        {function = 'format_regex', args = {pattern = 'c+'}}]"""
     source = """
         import numpy
         a = lambda completions: numpy.array([1, 2, 3], dtype="float32")
@@ -107,6 +108,7 @@ def test_a_reward_may_import_neighbours_set_alarms_and_run_its_own_loop(project)
     ("fault", "message"),
     [
         ("raise KeyError('boom')", "raised KeyError: 'boom' (rewards.py line 5)"),
+        ("raise type('TimeoutException', (Exception,), {})", "raised TimeoutException"),
         ("raise SystemExit(3)", "raised SystemExit: 3"),
         ("os._exit(7)", "crashed its worker"),
         ("re.match('(a+)+$', 'a' * 99 + 'b')", "did not finish within timeout_seconds = 0.5"),
@@ -123,6 +125,19 @@ def test_one_bad_sample_is_left_out_and_the_rest_are_scored_together(project, fa
     group = score(source, timeout_seconds=0.5)
     assert rewards(group) == [2, None, 2]
     assert message in group.episodes[1].errors["letters"]
+
+
+def test_a_reward_too_slow_for_a_group_scores_each_sample_alone(project):
+    source = "import time\nletters = lambda completions: [time.sleep(0.4) or len(c) for c in completions]"
+    assert rewards(score(source, timeout_seconds=1)) == [1, 2, 3]
+
+
+def test_a_reward_in_a_package_imports_from_it(project):
+    Path("mine").mkdir()
+    Path("mine/__init__.py").write_text("A = 1")
+    Path("mine/other.py").write_text("B = 2")
+    Path("mine/score.py").write_text("from mine import A\nfrom .other import B\nf = lambda: [A + B] * 3")
+    assert rewards(score("", function="mine.score:f")) == [3] * 3
 
 
 def test_on_error_gives_a_failed_sample_its_score(project):

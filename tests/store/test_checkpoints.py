@@ -21,10 +21,10 @@ def test_whichever_write_of_a_save_fails_a_whole_checkpoint_is_left(tmp_path, mo
         checkpoints.save(1, 1, write)
 
         def flaky(real, calls=calls, failing=failing):
-            def call(*arguments):
+            def call(*arguments, **keywords):
                 if next(calls) >= failing:  # from then on, as if the machine had died
                     raise OSError(errno.ENOSPC, "full")
-                return real(*arguments)
+                return real(*arguments, **keywords)
 
             return call
 

@@ -1,5 +1,7 @@
 """The tuned path against a plain reference that runs one sequence at a time through the stock model."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from tiny import (
@@ -39,10 +41,16 @@ def assert_gradients(trainer, expected, tolerance=2e-5):
 @pytest.mark.parametrize("architecture", sorted(TUNED_ARCHITECTURES))
 def test_tuned_gradients_equal_the_reference_for_any_micro_batch(architecture, temperature):
     policy = make_policy(architecture, vocab_size=12)
-    samples = make_samples(policy, make_requests(temperature))
+    requests = [replace(r, max_tokens=4 + r.seed % 6) for r in make_requests(temperature)]
+    samples = make_samples(policy, requests)
+    for sample in samples[::3]:  # a last EOS, which is also the pad token, must be trained
+        sample.completion[-1] = EOS
+        stock = reference_logprobs(
+            make_module(architecture, vocab_size=12), sample.prompt, sample.completion, temperature
+        )
+        sample.sampler_logprobs[-1] = stock[-1].item()
     expected = reference_gradients(make_module(architecture, vocab_size=12), samples)
     assert len({len(sample.completion) for sample in samples}) > 1
-    assert any(sample.completion[-1] == EOS for sample in samples)  # which is also the pad token
     for tokens in [1, 40, 135, 10_000]:
         trainer = make_trainer(policy, micro_batch_tokens=tokens)
         metrics = trainer.backward(samples, count_tokens(samples))
@@ -85,7 +93,7 @@ def test_other_architectures_get_the_plain_path_and_the_same_gradients(architect
 
 def test_a_listed_architecture_that_behaves_otherwise_gets_the_plain_path():
     module = make_module()
-    module.register_forward_hook(lambda _, __, output: output.update({"logits": output.logits * 2}))
+    module.register_forward_hook(lambda _, __, output: replace(output, logits=output.logits * 2))
     assert not Policy(module, frozenset([EOS])).tuned
 
 

@@ -39,7 +39,7 @@ def test_an_update_is_clipped_adamw():
         trainer.backward(samples, count_tokens(samples))
         for name, parameter in reference.named_parameters():
             parameter.grad = trainer.optimizer.masters[name].grad.clone()
-        norm = torch.nn.utils.clip_grad_norm_(reference.parameters(), 1.0)
+        norm = torch.nn.utils.clip_grad_norm_(reference.parameters(), 1.0).item()
         adamw.step()
         assert trainer.step(samples, count_tokens(samples)).metrics["grad_norm"] == pytest.approx(norm, 1e-4)
     torch.testing.assert_close(trainer.optimizer.masters, dict(reference.named_parameters()))

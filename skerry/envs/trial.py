@@ -1,0 +1,47 @@
+"""Trying rewards on made-up groups, so that one that can score nothing fails before the model loads."""
+
+from collections.abc import Callable, Sequence
+
+from pydantic import BaseModel
+
+from skerry.concurrency import gather
+from skerry.episodes import Episode
+from skerry.errors import UserError
+from skerry.rewards.calling import Reply
+from skerry.rewards.keywords import Context
+from skerry.rewards.scorer import Reward
+
+_TEXTS = ["The answer is 42.", "42", "I do not know."]
+
+
+class Trial(BaseModel):
+    reward: str
+    completion: str
+    score: float | None
+    error: str | None
+
+
+async def try_rewards(
+    rewards: Sequence[Reward], contexts: Sequence[Context], make_episode: Callable[[str], Episode], size: int
+) -> list[Trial]:
+    groups = [[_TEXTS[index % len(_TEXTS)] for index in range(size)], *([text] * size for text in _TEXTS)]
+
+    async def call(reward: Reward, number: int) -> Reply:
+        episodes = list(map(make_episode, groups[number]))
+        return await reward.call("train", contexts[number % len(contexts)], episodes)
+
+    async def try_one(reward: Reward) -> Trial:
+        name, replies = reward.config.name, [await call(reward, 0)]
+        if replies[0].error:
+            replies += await gather(call(reward, number) for number in range(1, len(groups)))
+        for texts, reply in zip(groups, replies, strict=False):
+            if not reply.error:
+                return Trial(reward=name, completion=texts[0], score=reply.scores[0], error=None)
+        if reward.config.on_error is None:
+            raise UserError(
+                f"reward {name!r} {replies[0].error}. It failed on all {len(groups)} made-up groups; "
+                "if that is how it rejects a bad answer, set its on_error to a score or 'skip'."
+            )
+        return Trial(reward=name, completion=_TEXTS[0], score=None, error=replies[0].error)
+
+    return await gather(map(try_one, rewards))
