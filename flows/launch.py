@@ -74,7 +74,7 @@ def _prefect_server() -> Iterator[Callable[[], None]]:
         if not settings.get_current_settings().api.url:
             server = stack.enter_context(closing(start_prefect()))
             stack.enter_context(_bypassing_proxies())
-            embedded = {
+            embedded: Any = {
                 settings.PREFECT_API_URL: f"{server.url}/api",
                 settings.PREFECT_LOCAL_STORAGE_PATH: home_folder() / "cache",
             }

@@ -20,5 +20,5 @@ def mark_crashed(flow_run_id: str) -> None:
     with get_client(sync_client=True) as client, suppress(ObjectNotFound):
         state = client.read_flow_run(UUID(flow_run_id)).state
         if state and not state.is_final():
-            crashed = Crashed(message="Its process died, and another flow run has resumed the run.")
-            client.set_flow_run_state(UUID(flow_run_id), crashed, force=True)
+            message = "Its process died, and another flow run has resumed the run."
+            client.set_flow_run_state(UUID(flow_run_id), Crashed(message=message), force=True)

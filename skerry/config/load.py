@@ -111,7 +111,7 @@ def _assign(values: dict[str, Any], key: str, value: Any) -> None:
     node: Any = values
     parts = key.split(".")
     for depth, part in enumerate(parts):
-        place = _list_index(node, part, key) if isinstance(node, list) else part
+        place: Any = _list_index(node, part, key) if isinstance(node, list) else part
         current = node[place] if isinstance(node, list) else node.get(place)
         if depth < len(parts) - 1:
             if parts[depth - 1] == "rewards" and isinstance(current, str):

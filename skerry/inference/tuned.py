@@ -25,7 +25,7 @@ def decode_tuned(policy: Policy, wave: Sequence[Decoding]) -> Iterator[None]:
     max_tokens = max(member.request.max_tokens for member in wave)
     cache = Cache(policy, [len(prompt) for prompt in prompts], len(wave), max_tokens - 1)
 
-    last_states = {}
+    last_states: dict[int, torch.Tensor] = {}
     for part in split_into_trees(prompts, _PREFILL_TOKENS[policy.device.type]):
         tree = PrefixTree([prompts[index] for index in part])
         states = policy.hidden_states(tree.ids, tree.positions, cache.prefill(tree, part))

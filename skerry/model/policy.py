@@ -116,11 +116,12 @@ def load_policy(source: ModelSource, config: TrainerConfig) -> Policy:
     device, dtype = choose_device(config)
     try:
         with nullcontext() if sys.stderr.isatty() else progress_bars_off():
-            module, report = AutoModelForCausalLM.from_pretrained(
+            loaded: Any = AutoModelForCausalLM.from_pretrained(
                 source.name, revision=source.commit, dtype=dtype, output_loading_info=True
             )
     except Exception as error:
         raise UserError(f"the weights of {source.name!r} cannot be loaded ({describe(error)})") from error
+    module, report = loaded
     if missing := sorted(report["missing_keys"]):
         raise UserError(f"model {source.name!r} lacks {len(missing)} of its tensors, such as {missing[0]}")
     # Loaded tensors may be views of the mapped file, whose alignment can change how BLAS rounds.

@@ -30,7 +30,7 @@ def rewind(store: RunStore, resolved: ResolvedConfig, fork: str | None) -> Manif
             "on. Choose another name, or delete the folder."
         )
     elif changes or is_new_origin or (not checkpoint and (origin or stored != resolved)):
-        checkpoint = _start_over(store, resolved, fork or (origin and f"{origin.run}@{origin.step}"))
+        checkpoint = _start_over(store, resolved, fork or (f"{origin.run}@{origin.step}" if origin else None))
     step = checkpoint.step if checkpoint else 0
     store.checkpoints.keep_only([kept for kept in store.checkpoints.steps() if kept <= step])
     store.history.compact(through_step=step)
