@@ -62,7 +62,7 @@ def _train_to_the_end(run: Run, console: ConsoleMonitor, mlflow: MlflowMonitor) 
         if run.step >= run.config.steps:
             break
 
-        pending = run.begin_step()
+        pending = run.begin_step()  # with max_policy_age, the next steps' rollouts start as well
         while pending.envs:  # again for the groups that a filter replaces or retries
             rollouts = [generate_rollouts(run, policy, pending, env) for env in pending.envs]
             pending = filter_groups(run, pending, rollouts)

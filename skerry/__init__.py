@@ -1,4 +1,4 @@
-"""Reinforcement learning for language models, as Prefect flows."""
+"""Reinforcement learning and distillation for language models, as Prefect flows."""
 
 from collections.abc import Mapping, Sequence
 from os import PathLike

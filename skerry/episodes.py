@@ -5,6 +5,7 @@ A `Task` is drawn (`Draw`) and played several times. Each play is an `Episode`, 
 them, an algorithm turns the scores into each sample's per-token streams, and the trainer sees only samples.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol
 
@@ -21,10 +22,11 @@ class Task:
 
 @dataclass(frozen=True, slots=True)
 class Draw:
-    """An env's `number`th task since the run began. It fixes the task and all of its random choices."""
+    """An env's `number`th task since the run began. Its number fixes all of its random choices."""
 
     env: str
     number: int
+    task: int  # its index in the env
     retry: int = 0
 
 
@@ -34,6 +36,13 @@ class Request:
     max_tokens: int
     temperature: float  # 0 is greedy
     seed: int
+    top_k: int = 0
+    top_p: float = 1.0
+    logprobs: bool = True  # with the kept tokens; only a sample that the policy trains on needs them
+
+    @property
+    def truncates(self) -> bool:
+        return self.temperature > 0 and (self.top_k > 0 or self.top_p < 1)
 
 
 @dataclass(slots=True)
@@ -41,7 +50,16 @@ class Completion:
     ids: list[int]  # as sampled, with the stop token if one came
     logprobs: list[float]  # at the request's temperature
     truncated: bool
-    policy_version: int = 0
+    policy_version: int | None = None  # None for a frozen model
+    kept: list[Sequence[int]] | None = None  # for each token, those that top-k and top-p left to draw from
+
+
+@dataclass(slots=True)
+class Said:
+    """What a model with another tokenizer answered."""
+
+    text: str
+    truncated: bool
 
 
 class Client(Protocol):
@@ -50,28 +68,38 @@ class Client(Protocol):
     async def generate(self, request: Request) -> Completion: ...
 
 
+class ScoringClient(Client, Protocol):
+    async def score(self, prompt: tuple[int, ...], completion: Sequence[int]) -> list[float]:
+        """The logprob of each token of `completion`, at temperature 1."""
+
+
 @dataclass(slots=True)
 class Sample:
     """One token sequence to train on. Every stream has a value for each token of `completion`."""
 
     prompt: tuple[int, ...]
     completion: list[int]
-    sampler_logprobs: list[float]
+    sampler_logprobs: list[float]  # empty unless the live policy sampled it
     temperature: float
     advantages: list[float] | None = None
     ref_logprobs: list[float] | None = None
     weights: dict[Component, list[float]] = field(default_factory=dict)
-    policy_version: int = 0  # that sampled it
+    policy_version: int | None = None  # that sampled it; None never ages
+    kept: list[Sequence[int]] | None = None
+    regularised: bool = False  # the `rl` loss has a term that needs no advantage
 
     @property
     def ids(self) -> tuple[int, ...]:
         return (*self.prompt, *self.completion)
 
+    def weigh(self, component: Component, weight: float = 1.0) -> None:
+        self.weights[component] = [weight] * len(self.completion)
+
     @property
     def has_signal(self) -> bool:
         """Whether any loss term on this sample can be other than zero."""
         return any(
-            any(weights) and (component != "rl" or any(self.advantages or ()))
+            any(weights) and (component != "rl" or self.regularised or any(self.advantages or ()))
             for component, weights in self.weights.items()
         )
 
@@ -92,7 +120,7 @@ class Episode:
         self.advantage = advantage
         for sample in self.samples:
             sample.advantages = [advantage] * len(sample.completion)
-            sample.weights["rl"] = [1.0] * len(sample.completion)
+            sample.weigh("rl")
 
 
 @dataclass(slots=True)

@@ -4,6 +4,7 @@ import os
 
 _DEFAULTS = {
     "DO_NOT_TRACK": "true",
+    "GOMP_SPINCOUNT": "300",  # threads that spin for longer are ruinous beside any other busy process
     "HF_HUB_DISABLE_TELEMETRY": "true",
     "MLFLOW_DISABLE_TELEMETRY": "true",
     "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",

@@ -1,5 +1,6 @@
 """What a run records about its steps and evaluations."""
 
+import re
 from collections.abc import Sequence
 from statistics import fmean
 
@@ -28,7 +29,9 @@ class EvalRecord(BaseModel):
 
     def __str__(self) -> str:
         error = "" if self.standard_error is None else f" +/- {self.standard_error:.3f}"
-        return f"{self.env}: held-out reward {self.reward:.3f}{error} ({self.scored} of {self.total} scored)"
+        passes = [f", {name} {v:.3f}" for name, v in self.metrics.items() if re.fullmatch(r"pass@\d+", name)]
+        figures = f"{self.reward:.3f}{error}{''.join(passes) if len(passes) > 1 else ''}"
+        return f"{self.env}: held-out reward {figures} ({self.scored} of {self.total} scored)"
 
 
 def comparable(evals: Sequence[EvalRecord]) -> list[EvalRecord]:

@@ -6,6 +6,7 @@ import importlib.util
 import sys
 import traceback
 from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import reduce
 from pathlib import Path
 from types import ModuleType
@@ -44,6 +45,18 @@ def describe_with_line(error: BaseException, file: Path | None) -> str:
         frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(file)
     ]
     return describe(error) + (f" ({file.name} line {lines[-1]})" if file and lines else "")
+
+
+@contextmanager
+def blaming(kind: str, reference: str) -> Iterator[None]:
+    """Turn what a user's code raises into one message that names it. Built-ins keep their tracebacks."""
+    try:
+        yield
+    except Exception as error:
+        if isinstance(error, UserError) or ":" not in reference:
+            raise
+        problem = describe_with_line(error, source_file(reference))
+        raise UserError(f"{kind} {reference.rpartition(':')[2]!r} raised {problem}") from error
 
 
 def source_hash(reference: str) -> str:

@@ -11,4 +11,4 @@ from skerry.tasks.references import PolicyRef
     task_run_name="checkpoint-{policy.step}", timeout_seconds=3 * HOURS, **retried(1, 5, 20), **NEVER_CACHED
 )
 def checkpoint(run: Run, policy: PolicyRef) -> None:
-    run.runtime.compute(run.save)
+    run.runtime.call(run.save)

@@ -1,4 +1,4 @@
-"""Starting the envs and loading the model."""
+"""Connecting the envs' frozen clients, starting the sampler and loading the model."""
 
 from prefect import task
 
@@ -9,5 +9,5 @@ from skerry.tasks.references import PolicyRef
 
 @task(task_run_name="connect-clients", timeout_seconds=3 * HOURS, **retried(2, 10, 30), **NEVER_CACHED)
 def connect_clients(run: Run) -> PolicyRef:
-    run.connect()
+    run.runtime.wait(run.connect())
     return PolicyRef(run.step, run.trainer.version)

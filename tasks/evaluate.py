@@ -22,7 +22,7 @@ def evaluate(run: Run, policy: PolicyRef) -> list[EvalRecord]:
     for env in run.plan.envs.values():
         if env.eval_tasks:
             client = _base_model_client(run, env.name) if policy.step == 0 else run.engine
-            results.append(run.runtime.wait(evaluate_env(env, client, policy.step)))
+            results.append(run.runtime.wait(evaluate_env(env, client, run.config.eval, policy.step)))
     records = [record for record, _ in results]
     run.record_evaluation(records, [group for _, groups in results for group in groups])
     return records
@@ -31,9 +31,9 @@ def evaluate(run: Run, policy: PolicyRef) -> list[EvalRecord]:
 def _base_model_client(run: Run, env: str) -> Client:
     """Runs that start from one model share its completions. Their rewards are computed anew."""
     requests = _eval_requests(run, env)
-    decisive = [version("skerry"), version("transformers"), run.config.inference.model_dump()]
+    decisive = [version("skerry"), version("transformers"), run.plan.inference.model_dump()]
     key = digest(
-        "completions", [run.runtime.compute(run.trainer.policy_id), decisive, *map(astuple, requests)]
+        "completions", [run.runtime.call(run.trainer.policy.fingerprint), decisive, *map(astuple, requests)]
     )
     completions = [Completion(**fields) for fields in sample_base_model(run, env, key)]
     return Replay(dict(zip(requests, completions, strict=True)))
@@ -52,4 +52,4 @@ def sample_base_model(run: Run, env: str, key: str) -> list[dict[str, Any]]:
 
 def _eval_requests(run: Run, name: str) -> list[Request]:
     env = run.plan.envs[name]
-    return [env.eval_request(index) for index in range(len(env.eval_tasks))]
+    return [request for index in range(len(env.eval_tasks)) for request in env.eval_requests(index)]

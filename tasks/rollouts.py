@@ -14,4 +14,4 @@ from skerry.tasks.references import PolicyRef, RolloutsRef
     **NEVER_CACHED,
 )
 def generate_rollouts(run: Run, policy: PolicyRef, pending: Pending, env: str) -> RolloutsRef:
-    return RolloutsRef(len(run.runtime.wait(run.generate(env))))
+    return RolloutsRef(len(run.runtime.wait(run.rollouts.generate(env, run.engine))))

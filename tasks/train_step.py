@@ -9,6 +9,6 @@ from skerry.tasks.policies import HOURS, NEVER_CACHED, retried
 
 @task(task_run_name="train-step-{batch.step}", timeout_seconds=12 * HOURS, **retried(1, 5), **NEVER_CACHED)
 def train_step(run: Run, batch: Pending) -> StepRecord:
-    record = run.runtime.compute(run.train, batch.step)
+    record = run.runtime.wait(run.train(batch.step))
     get_run_logger().info("reward %s, mismatch_kl %s", record.reward, record.mismatch_kl)
     return record

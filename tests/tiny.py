@@ -6,6 +6,7 @@ import random
 import subprocess
 import sys
 import time
+from contextlib import closing
 from pathlib import Path
 
 import psutil
@@ -13,9 +14,13 @@ import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
+from skerry.algorithms.objective import Objective
 from skerry.concurrency import gather
-from skerry.config.schema import IpoConfig, LocalInferenceConfig, OptimizerConfig, TrainerConfig
+from skerry.config.inference import LocalInferenceConfig
+from skerry.config.learning import IpoConfig
+from skerry.config.schema import OptimizerConfig, TrainerConfig
 from skerry.episodes import Request, Sample
+from skerry.inference.compute import Compute
 from skerry.inference.local import LocalEngine
 from skerry.model.policy import Policy
 from skerry.trainer.trainer import Trainer
@@ -87,16 +92,22 @@ def save_model(folder, architecture="llama", **changes):
     return folder
 
 
-def make_policy(architecture="llama", stop_ids=(EOS,), **changes):
-    return Policy(make_module(architecture, **changes), frozenset(stop_ids))
+def make_policy(architecture="llama", stop_ids=(EOS,), lora=None, **changes):
+    return Policy(make_module(architecture, **changes), frozenset(stop_ids), lora)
 
 
-def make_trainer(policy, lr=1e-3, **settings):
-    return Trainer(policy, TrainerConfig(**settings), OptimizerConfig(lr=lr), IpoConfig())
+def make_trainer(policy, loss=None, **settings):
+    return Trainer(policy, TrainerConfig(**settings), OptimizerConfig(), Objective(loss or IpoConfig()))
+
+
+def count_tokens(samples):
+    return Objective(IpoConfig()).count(samples)
 
 
 def generate(policy, requests, **settings):
-    return asyncio.run(gather(map(LocalEngine(policy, LocalInferenceConfig(**settings)).generate, requests)))
+    with closing(Compute()) as compute:
+        engine = LocalEngine(policy, LocalInferenceConfig(**settings), compute)
+        return asyncio.run(gather(map(engine.generate, requests)))
 
 
 def make_requests(temperature=1.0, vocabulary=12, lengths=(9, 14, 120), group_size=4, max_tokens=9):
@@ -114,7 +125,9 @@ def make_samples(policy, requests):
     samples = []
     for index, (request, done) in enumerate(zip(requests, generate(policy, requests), strict=True)):
         streams = {"advantages": [index % 4 - 1.5] * len(done.ids), "weights": {"rl": [1.0] * len(done.ids)}}
-        samples.append(Sample(request.prompt, done.ids, done.logprobs, request.temperature, **streams))
+        samples.append(
+            Sample(request.prompt, done.ids, done.logprobs, request.temperature, kept=done.kept, **streams)
+        )
     return samples
 
 

@@ -1,11 +1,35 @@
 """Algorithms fill the per-token streams of samples; losses turn the streams into a gradient."""
 
+from typing import Any
+
 from skerry.algorithms.base import Algorithm
 from skerry.algorithms.grpo import Grpo
-from skerry.config.schema import GrpoConfig
+from skerry.algorithms.max_rl import MaxRl
+from skerry.algorithms.opd import Opd
+from skerry.algorithms.opsd import Opsd
+from skerry.algorithms.rloo import Rloo
+from skerry.algorithms.sft import Sft
+from skerry.config.learning import AlgorithmConfig
+from skerry.errors import UserError
+from skerry.user_code import blaming, import_object
 
-_ALGORITHMS: dict[str, type[Algorithm]] = {"grpo": Grpo}
+__all__ = ["Algorithm", "build_algorithm"]
+
+_BUILT_IN: dict[str, Any] = {
+    "grpo": Grpo,
+    "rloo": Rloo,
+    "max_rl": MaxRl,
+    "sft": Sft,
+    "opd": Opd,
+    "opsd": Opsd,
+}
 
 
-def build_algorithm(config: GrpoConfig) -> Algorithm:
-    return _ALGORITHMS[config.type]()
+def build_algorithm(config: AlgorithmConfig) -> Algorithm:
+    if config.type != "custom":
+        return _BUILT_IN[config.type](**{key: value for key, value in config if key != "type"})
+    kind = import_object(config.import_path)
+    if not (isinstance(kind, type) and issubclass(kind, Algorithm)):
+        raise UserError(f"{config.import_path} is not a subclass of skerry.algorithms.Algorithm")
+    with blaming("algorithm", config.import_path):
+        return kind(**config.args)

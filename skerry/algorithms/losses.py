@@ -1,14 +1,9 @@
 """Token losses as pure functions. Every tensor is [tokens]."""
 
-from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
-
-from skerry.config.schema import IpoConfig
-from skerry.episodes import Component, Sample
 
 _MAX_LOG_RATIO = 20.0  # keeps exp() and the squared gradient finite in float32
 
@@ -21,65 +16,71 @@ class Streams:
     sampler_logprobs: Tensor
     advantages: Tensor
     ref_logprobs: Tensor
+    rl_weights: Tensor
+    sample: Tensor  # which sample of the micro-batch each token belongs to
 
     @property
     def log_ratio(self) -> Tensor:
         return self.logprobs - self.sampler_logprobs
 
     @property
+    def ratio(self) -> Tensor:
+        return _exp(self.log_ratio)
+
+    @property
     def probability_shift(self) -> Tensor:
         return self.logprobs.detach().exp() - self.sampler_logprobs.exp()
 
-    def ratio(self, keep: Tensor) -> Tensor:
-        """The importance ratio where `keep`, else 0. Masking comes first, as 0 * inf is NaN."""
-        return self.log_ratio.where(keep, 0).clamp(max=_MAX_LOG_RATIO).exp() * keep
+    def sample_sum(self, values: Tensor) -> Tensor:
+        """For each token, the sum of `values` over its sample."""
+        return torch.zeros_like(values).index_add(0, self.sample, values).index_select(0, self.sample)
 
 
-def ipo(tokens: Streams, config: IpoConfig) -> Tensor:
-    return -tokens.advantages * tokens.ratio(keep=tokens.probability_shift.abs() <= config.epsilon)
+def _exp(values: Tensor) -> Tensor:
+    """Bounded before the exponential, since masking an infinity afterwards gives a NaN gradient."""
+    return values.clamp(max=_MAX_LOG_RATIO).exp()
 
 
-def cross_entropy(tokens: Streams) -> Tensor:
-    return -tokens.logprobs
+def ipo(tokens: Streams, epsilon: float) -> Tensor:
+    return -tokens.advantages * tokens.ratio * (tokens.probability_shift.abs() <= epsilon)
+
+
+def dppo(tokens: Streams, low: float, high: float) -> Tensor:
+    shift = tokens.probability_shift
+    return (
+        -tokens.advantages * tokens.ratio * torch.where(tokens.advantages > 0, shift <= high, shift >= -low)
+    )
+
+
+def icepop(tokens: Streams, low: float, high: float) -> Tensor:
+    ratio = tokens.ratio
+    return -tokens.advantages * ratio * ((low <= ratio) & (ratio <= high))
+
+
+def clip(tokens: Streams, low: float, high: float) -> Tensor:
+    return _clipped(tokens.ratio, tokens.advantages, low, high)
+
+
+def cispo(tokens: Streams, cap: float) -> Tensor:
+    return -tokens.ratio.detach().clamp(max=cap) * tokens.advantages * tokens.logprobs
+
+
+def gspo(tokens: Streams, low: float, high: float) -> Tensor:
+    live = (tokens.rl_weights != 0).float()
+    mean = tokens.sample_sum(tokens.log_ratio * live) / tokens.sample_sum(live).clamp(min=1)
+    return _clipped(_exp(mean), tokens.advantages, low, high)
+
+
+def _clipped(ratio: Tensor, advantages: Tensor, low: float, high: float) -> Tensor:
+    return -torch.minimum(ratio * advantages, ratio.clamp(1 - low, 1 + high) * advantages)
+
+
+def kl_to_start(logprobs: Tensor, start_logprobs: Tensor) -> Tensor:
+    gap = start_logprobs - logprobs
+    return _exp(gap) - gap - 1
 
 
 def ref_kl(tokens: Streams) -> Tensor:
     """The policy gradient of the reverse KL to a reference, with a pull towards the sampler."""
     gap = (tokens.ref_logprobs - tokens.logprobs).detach()
-    return -gap * tokens.ratio(keep=tokens.probability_shift >= -0.2) + 0.001 * tokens.log_ratio.square()
-
-
-def count_tokens(samples: Iterable[Sample]) -> dict[Component, int]:
-    """Each component's weighted tokens: the denominators of a step's loss."""
-    counts: Counter[Component] = Counter()
-    for sample in samples:
-        for component, weights in sample.weights.items():
-            counts[component] += len(weights) - weights.count(0.0)
-    return dict(+counts)
-
-
-def loss_share(
-    samples: Sequence[Sample], logprobs: Tensor, counts: Mapping[Component, int], config: IpoConfig
-) -> tuple[Tensor, Streams]:
-    """These samples' part of the step's loss. `counts` covers the whole step, so the parts add up."""
-
-    def stream(of: Callable[[Sample], list[float] | None]) -> Tensor:
-        values = [value for sample in samples for value in of(sample) or [0.0] * len(sample.completion)]
-        return torch.tensor(values, dtype=logprobs.dtype, device=logprobs.device)
-
-    def share(component: Component) -> Tensor:
-        weights = stream(lambda sample: sample.weights.get(component))
-        return (weights * terms[component](tokens)).sum() / counts[component]
-
-    terms: dict[Component, Callable[[Streams], Tensor]] = {
-        "rl": lambda tokens: ipo(tokens, config),
-        "ce": cross_entropy,
-        "ref_kl": ref_kl,
-    }
-    tokens = Streams(
-        logprobs,
-        sampler_logprobs=stream(lambda sample: sample.sampler_logprobs),
-        advantages=stream(lambda sample: sample.advantages),
-        ref_logprobs=stream(lambda sample: sample.ref_logprobs),
-    )
-    return torch.stack([share(component) for component in counts]).sum(), tokens
+    return -gap * tokens.ratio * (tokens.probability_shift >= -0.2) + 0.001 * tokens.log_ratio.square()

@@ -15,7 +15,7 @@ from skerry.terminal import printable, printed_warnings, show
 
 app = App(
     name="skerry",
-    help="Reinforcement learning for language models, as Prefect flows.",
+    help="Reinforcement learning and distillation for language models, as Prefect flows.",
     default_parameter=Parameter(negative=(), show_default=False),
     result_action="return_value",
 )
@@ -101,6 +101,36 @@ def status(run: Annotated[str, Parameter(help="STORE/NAME.")], /, *, json: AsJso
 
 
 @app.command(sort_key=4)
+def export(
+    run: Annotated[str, Parameter(help="STORE/NAME.")],
+    /,
+    *,
+    step: str = "last",
+    merge: Annotated[bool, Parameter(negative="--no-merge")] = True,
+    output: Path | None = None,
+    register: str | None = None,
+) -> None:
+    """Write one of a run's checkpoints as a Hugging Face model.
+
+    Args:
+        step: A step's number, `best` by evaluation, or `last` (the default).
+        merge: Merge LoRA into the weights (the default), or write the adapter alone.
+        output: A new folder. By default, one under the run's `exports`.
+        register: Also upload it to MLflow, as a new version of the registered model of this name.
+    """
+    from skerry.monitors.registry import register_model
+    from skerry.run.export import export_checkpoint
+    from skerry.store.run_store import RunStore
+
+    store = RunStore(run)
+    with printed_warnings():
+        folder, number = export_checkpoint(store, step, merge, output)
+    show(f"Step {number}: {folder}")
+    if register:
+        show(f"Registered as {register}, version {register_model(register, folder, store, number)}")
+
+
+@app.command(sort_key=5)
 def ui(*, prefect_port: int = 4200, mlflow_port: int = 5000) -> None:
     """Serve the embedded Prefect and MLflow UIs on loopback, until interrupted.
 

@@ -17,11 +17,19 @@ _SHOWN_STEPS = 10
 
 
 def describe_check(report: "CheckReport") -> str:
+    sizes = report.memory
+    estimates = {f"in {report.dtype} on {report.device}": sizes}
+    if report.device == "cpu":
+        estimates["in bfloat16 on one GPU"] = report.gpu_memory
     lines = [
-        f"model {report.model}: {report.parameters / 1e6:,.1f}M parameters",
-        f"  memory in {report.dtype} on {report.device}: about {report.state_gb:.1f} GB for weights, "
-        f"gradients and moments, and {report.activations_gb:.1f} GB for activations",
-        f"  a checkpoint: {report.checkpoint_gb:.1f} GB",
+        f"model {report.model}, sampled by {report.inference}",
+        f"  {sizes.parameters / 1e6:,.1f}M parameters; {sizes.trained_parameters / 1e6:,.1f}M are trained",
+        *(
+            f"  memory {where}: about {m.total_gb:.1f} GB (weights and optimizer {m.state_gb:.1f}, "
+            f"activations {m.activations_gb:.1f}, sampler {m.sampler_gb:.1f})"
+            for where, m in estimates.items()
+        ),
+        f"  a checkpoint: {sizes.checkpoint_gb:.2f} GB",
     ]
     for env in report.envs:
         lines += [

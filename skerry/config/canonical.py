@@ -5,20 +5,22 @@ from typing import Any, Literal
 
 from pydantic import BaseModel
 
+from skerry.config.inference import EndpointSettings, FrozenConfig
 from skerry.config.schema import Config, EnvConfig, RewardConfig
 from skerry.hashing import digest
 
 # Settings that say how long, where or how visibly a run trains. They may change on resume.
 _INCIDENTAL: dict[type[BaseModel], set[str]] = {
     Config: {
-        *("name", "store", "steps", "revision", "reward_workers"),
+        *("name", "store", "steps", "reward_workers"),
         *("trainer", "inference", "checkpoint", "eval", "mlflow"),
     },
     EnvConfig: {"eval_data"},
     RewardConfig: {"timeout_seconds", "outage_seconds", "max_concurrent"},
+    FrozenConfig: {"base_url", "cache", *EndpointSettings.model_fields},
 }
-_LOCATIONS = {"model", "data", "function", "filters"}
-_SPEC_KEYS = {"loss", "group_size", "refill", "refill_slots", "retry_slots"}
+_LOCATIONS = {"model", "data", "function", "import_path"}
+_SPEC_KEYS = {"loss", "max_policy_age", "group_size", "refill", "refill_slots", "retry_slots"}
 _ENV_SPEC_KEYS = {"algorithm", "filters", "sampling"}
 
 
@@ -27,12 +29,15 @@ class ResolvedConfig(BaseModel):
 
     config: Config
     contents: dict[str, str]
+    commit: str | None = None  # of a hub model
+    dtype: str  # that the model computed in
 
     def canonical(self, defaults: Literal["keep", "drop"] = "keep") -> dict[str, Any]:
         """Hashes drop the defaults, so that a setting added in a later release changes none."""
         config = self.config
         envs = [env.model_copy(update={"sampling": config.sampling_for(env)}) for env in config.envs]
-        return _canonical(config.model_copy(update={"envs": envs}), self.contents, defaults == "drop")
+        values = _canonical(config.model_copy(update={"envs": envs}), self.contents, defaults == "drop")
+        return values | ({} if config.optimizer.schedule == "constant" else {"steps": config.steps})
 
     def spec_sha256(self) -> str:
         """A hash of how the run learns, leaving out what it learns from."""

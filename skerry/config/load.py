@@ -11,7 +11,7 @@ from pydantic import ValidationError
 from pydantic_settings import BaseSettings, EnvSettingsSource
 
 from skerry.config.messages import explain, unknown_key
-from skerry.config.paths import anchor_paths
+from skerry.config.paths import FREE_FORM_TABLES, anchor_paths
 from skerry.config.schema import Config
 from skerry.errors import UserError, describe
 
@@ -19,7 +19,6 @@ ConfigSource = str | os.PathLike[str] | Mapping[str, Any]
 Overrides = Sequence[str] | Mapping[str, Any] | None
 
 RECIPES = Path(__file__).parents[1] / "configs"
-_FREE_FORM_TABLES = {"args", "template_kwargs"}
 
 
 def load_config(source: ConfigSource, overrides: Overrides = None) -> Config:
@@ -89,7 +88,7 @@ def _parse(key: str, text: str) -> Any:
     """Scalars stay text for the schema to convert, so `name=1e3` is not turned into 1000.0."""
     if text == "null":
         return None
-    if text.startswith(("[", "{", '"', "'")) or _FREE_FORM_TABLES & set(key.split(".")):
+    if text.startswith(("[", "{", '"', "'")) or FREE_FORM_TABLES & set(key.split(".")):
         try:
             return tomllib.loads(f"value = {text.lower() if text in ('True', 'False') else text}")["value"]
         except tomllib.TOMLDecodeError:
@@ -114,7 +113,7 @@ def _assign(values: dict[str, Any], key: str, value: Any) -> None:
         place: Any = _list_index(node, part, key) if isinstance(node, list) else part
         current = node[place] if isinstance(node, list) else node.get(place)
         if depth < len(parts) - 1:
-            if parts[depth - 1] == "rewards" and isinstance(current, str):
+            if parts[depth - 1] in ("rewards", "filters") and isinstance(current, str):
                 current = {"function": current}
             node[place] = node = current if isinstance(current, dict | list) else {}
         elif isinstance(value, dict) and isinstance(current, dict) and "type" not in value:

@@ -23,6 +23,10 @@ def explain(error: ValidationError, values: dict[str, Any]) -> str:
             text = f"{key}{'.max_tokens' if key == 'sampling' else ''} is required"
         elif problem["type"] == "value_error":
             text = ": ".join(filter(None, [key, str(problem["ctx"]["error"])]))
+        elif problem["type"] == "union_tag_invalid":
+            text = f"{key}.type is {problem['ctx']['tag']!r}, not one of {problem['ctx']['expected_tags']}"
+        elif key.endswith("api_key_env"):  # the value may be the key itself
+            text = f"{key} must be the name of an environment variable, in capitals"
         else:
             expected = "Input should be a table" if problem["type"] == "model_type" else problem["msg"]
             text = f"{key}: {expected}, not {repr(problem['input'])[:80]}"
@@ -34,6 +38,9 @@ def unknown_key(key: str, known: Sequence[str], path: Sequence[int | str] = ()) 
     """Suggests the nearest key: the right name in another table, else a like name in this one or any."""
     *table, name = [part for part in path if isinstance(part, str)] or [key]
     prefix = "".join(f"{part}." for part in table)
+    known = list(dict.fromkeys(known))
+    if prefix + name in known:
+        return f"unknown key {key!r}. It belongs to another `type`."
     siblings = [k.removeprefix(prefix) for k in known if k.startswith(prefix) and k.count(".") == len(table)]
     by_name = {k.rpartition(".")[2]: k for k in sorted(known, key=lambda k: -k.count("."))}
     nearest = (

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 DATA_FORMATS = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
+FREE_FORM_TABLES = {"args", "template_kwargs"}
 
 
 def data_format(name: str) -> str:
@@ -27,10 +28,8 @@ def anchor_paths(values: dict[str, Any], folders: Sequence[Path]) -> None:
         is_hub_name = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name) and data_format(name) not in DATA_FORMATS
         return {"hub": name} if is_hub_name and not existing(name) else absolute(name)
 
-    def code(reference: Any) -> Any:
-        if isinstance(reference, dict) and "function" in reference:
-            return reference | {"function": code(reference["function"])}
-        if not isinstance(reference, str) or ":" not in reference:
+    def code(reference: str) -> str:
+        if ":" not in reference:
             return reference
         where, _, name = reference.rpartition(":")
         if where == "skerry.rewards":
@@ -39,12 +38,24 @@ def anchor_paths(values: dict[str, Any], folders: Sequence[Path]) -> None:
             return f"{absolute(where)}:{name}"
         return f"{existing(where.replace('.', '/') + '.py') or where}:{name}"
 
-    if isinstance(model := values.get("model"), str) and model:
-        values["model"] = existing(model) or model
-    envs = values.get("envs")
-    for env in envs if isinstance(envs, list) else []:
-        for key, value in env.items() if isinstance(env, dict) else []:
-            if key in ("data", "eval_data") and isinstance(value, str):
-                env[key] = data(value)
-            elif key in ("rewards", "filters") and isinstance(value, list):
-                env[key] = [code(item) for item in value]
+    def anchor(value: Any, key: str, table: dict[str, Any]) -> Any:
+        if isinstance(value, dict):
+            is_free_form = key in FREE_FORM_TABLES or key == "columns"
+            return (
+                value if is_free_form else {name: anchor(item, name, value) for name, item in value.items()}
+            )
+        if isinstance(value, list):
+            return [anchor(item, key, table) for item in value]
+        if not isinstance(value, str) or not value:
+            return value
+        if key in ("data", "eval_data"):
+            return data(value)
+        if key in ("rewards", "filters", "function", "import_path"):
+            return code(value)
+        if key == "model" and "base_url" not in table:
+            return existing(value) or value
+        if key == "publish_folder" or (key == "executable" and "/" in value):
+            return absolute(value)
+        return value
+
+    values.update(anchor(values, "", values))

@@ -1,12 +1,11 @@
-"""Every setting, with its default and meaning."""
+"""A run's settings, with their defaults, and the combinations that are refused."""
 
 import re
+from collections.abc import Iterator
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     AfterValidator,
-    BaseModel,
-    ConfigDict,
     Field,
     JsonValue,
     NonNegativeFloat,
@@ -15,6 +14,12 @@ from pydantic import (
     PositiveInt,
     model_validator,
 )
+
+from skerry.config.inference import FrozenConfig, InferenceConfig, VllmConfig
+from skerry.config.learning import AlgorithmConfig, FunctionConfig, GrpoConfig, IpoConfig, LossConfig
+from skerry.config.section import Section
+
+_COMPARING = ("grpo", "rloo", "max_rl")
 
 
 def _check_name(name: str) -> str:
@@ -28,24 +33,34 @@ def _require_distinct(names: list[str], what: str) -> None:
         raise ValueError(f"two {what} are named {min(repeated)!r}; give each its own `name`")
 
 
+def _with_default(values: Any, table: str, key: str, default: object) -> Any:
+    if isinstance(values, dict) and isinstance(values.get(table), dict):
+        return values | {table: {key: default} | values[table]}
+    return values
+
+
 Name = Annotated[str, AfterValidator(_check_name)]
 Beta = Annotated[float, Field(ge=0, lt=1)]
-
-
-class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True)
+TopP = Annotated[float, Field(gt=0, le=1)]
 
 
 class SamplingConfig(Section):
+    """Sampler and trainer use the one distribution that these settings define."""
+
     max_tokens: PositiveInt
-    """The longest completion."""
     temperature: PositiveFloat = 1.0
-    """Used by sampler and trainer alike."""
+    top_k: NonNegativeInt = 0
+    top_p: TopP = 1.0
+    source: FrozenConfig | None = None
+    """A frozen model that samples in the policy's place."""
 
 
 class EnvSamplingConfig(Section):
     max_tokens: PositiveInt | None = None
     temperature: PositiveFloat | None = None
+    top_k: NonNegativeInt | None = None
+    top_p: TopP | None = None
+    source: FrozenConfig | None = None
 
 
 class OptimizerConfig(Section):
@@ -55,16 +70,16 @@ class OptimizerConfig(Section):
     weight_decay: NonNegativeFloat = 0.01
     clip: PositiveFloat = 1.0
     """The largest gradient norm."""
+    schedule: Literal["constant", "linear", "cosine"] = "constant"
+    warmup_steps: NonNegativeInt = 0
 
 
-class IpoConfig(Section):
-    type: Literal["ipo"] = "ipo"
-    epsilon: PositiveFloat = 0.3
-    """Tokens whose probability has moved further than this from the sampler's are dropped."""
-
-
-class GrpoConfig(Section):
-    type: Literal["grpo"] = "grpo"
+class LoraConfig(Section):
+    rank: PositiveInt = 16
+    alpha: PositiveFloat | None = None
+    """Twice the rank by default."""
+    target_modules: Annotated[list[str], Field(min_length=1)] | None = None
+    """All linear layers but the output's by default."""
 
 
 class TrainerConfig(Section):
@@ -73,16 +88,9 @@ class TrainerConfig(Section):
     """For compute: bfloat16 on a GPU that has it, else float32. Master weights are always float32."""
     micro_batch_tokens: PositiveInt | None = None
     """Distinct tokens in one forward pass. It changes memory and speed, not the gradient."""
+    activation_checkpointing: bool = False
     max_mismatch_kl: PositiveFloat | None = None
     """Sampler and trainer may disagree this much before the run stops."""
-
-
-class LocalInferenceConfig(Section):
-    type: Literal["local"] = "local"
-    max_sequences: PositiveInt = 256
-    """Sequences decoded together."""
-    cache_gb: PositiveFloat | None = None
-    """Room for keys and values."""
 
 
 class CheckpointConfig(Section):
@@ -95,8 +103,20 @@ class CheckpointConfig(Section):
 
 class EvalConfig(Section):
     every_steps: PositiveInt | None = None
+    samples: PositiveInt = 1
+    """For each task."""
+    pass_reward: float = 1.0
+    """The reward from which a sample counts as correct in pass@k."""
     temperature: NonNegativeFloat = 0.0
+    top_k: NonNegativeInt = 0
+    top_p: TopP = 1.0
     max_tokens: PositiveInt | None = None
+
+    @model_validator(mode="after")
+    def _check_samples_differ(self) -> Self:
+        if self.samples > 1 and self.temperature == 0:
+            raise ValueError("greedy samples are all alike, so samples above 1 need a temperature")
+        return self
 
 
 class MlflowConfig(Section):
@@ -120,13 +140,8 @@ class RendererConfig(Section):
     template_kwargs: dict[str, JsonValue] = {}
 
 
-class RewardConfig(Section):
-    function: str
-    """`file.py:function`, `module:function` or a built-in's name."""
-    name: str
+class RewardConfig(FunctionConfig):
     weight: float = 1.0
-    args: dict[str, JsonValue] = {}
-    """Constant keywords for the function."""
     columns: dict[str, str] = {}
     """Keyword to column, where their names differ."""
     on_error: float | Literal["skip"] | None = None
@@ -134,16 +149,13 @@ class RewardConfig(Section):
     timeout_seconds: PositiveFloat = 60
     outage_seconds: NonNegativeFloat = 600
     max_concurrent: PositiveInt | None = None
+    judge: FrozenConfig | None = None
 
-    @model_validator(mode="before")
-    @classmethod
-    def _expand_shorthand(cls, value: Any) -> Any:
-        if callable(value):
-            raise ValueError("rewards run in worker processes, so name this one as 'file.py:function'")
-        value = {"function": value} if isinstance(value, str) else value
-        if isinstance(value, dict):
-            return {"name": str(value.get("function")).rpartition(":")[2], **value}
-        return value
+    @model_validator(mode="after")
+    def _check_judge(self) -> Self:
+        if (self.function == "llm_judge") != (self.judge is not None):
+            raise ValueError("the reward llm_judge, and no other, needs judge = { model = ... }")
+        return self
 
 
 class EnvConfig(Section):
@@ -154,18 +166,32 @@ class EnvConfig(Section):
     prompt_template: str | None = None
     """Text with `{column}` fields. Replaces `prompt_column`."""
     system_prompt: str | None = None
-    rewards: list[RewardConfig] = Field(min_length=1)
-    algorithm: GrpoConfig = GrpoConfig()
-    filters: list[str] = ["zero_advantage"]
+    rewards: list[RewardConfig] = []
+    algorithm: AlgorithmConfig = GrpoConfig()
+    filters: list[FunctionConfig] = [FunctionConfig(function="zero_advantage", name="zero_advantage")]
     ratio: PositiveFloat = 1.0
     """This env's share of the groups, relative to the others."""
     shuffle: bool = True
+    difficulty_pool: bool = False
+    """Draw less often the tasks that were last too hard or too easy."""
     sampling: EnvSamplingConfig = EnvSamplingConfig()
     renderer_config: RendererConfig = RendererConfig()
 
+    @model_validator(mode="before")
+    @classmethod
+    def _default_algorithm(cls, values: Any) -> Any:
+        return _with_default(values, "algorithm", "type", "grpo")
+
     @model_validator(mode="after")
-    def _check_reward_names(self) -> Self:
+    def _check_rewards(self) -> Self:
         _require_distinct([reward.name for reward in self.rewards], "rewards")
+        needs = {
+            self.algorithm.type: self.algorithm.type in _COMPARING,
+            "eval_data": self.eval_data,
+            "difficulty_pool": self.difficulty_pool,
+        }
+        if not self.rewards and (needing := [name for name, is_used in needs.items() if is_used]):
+            raise ValueError(f"{needing[0]} needs `rewards`")
         return self
 
 
@@ -179,6 +205,8 @@ class Config(Section):
     groups_per_step: PositiveInt = 32
     group_size: PositiveInt = 8
     seed: int = 0
+    max_policy_age: NonNegativeInt = 0
+    """How many versions old a trained rollout may be. From 1, sampling runs on while the trainer steps."""
     refill: bool = False
     """Draw new tasks in place of the groups that a filter skips."""
     refill_slots: NonNegativeInt | None = None
@@ -189,20 +217,48 @@ class Config(Section):
     """Processes for an env's rewards. 0 runs them in process, with no time limit."""
     sampling: SamplingConfig
     optimizer: OptimizerConfig = OptimizerConfig()
-    loss: IpoConfig = IpoConfig()
+    loss: LossConfig = IpoConfig()
+    lora: LoraConfig | None = None
     trainer: TrainerConfig = TrainerConfig()
-    inference: LocalInferenceConfig = LocalInferenceConfig()
+    inference: InferenceConfig | None = None
+    """vLLM where there is a GPU and a `vllm` command, else the local engine."""
     checkpoint: CheckpointConfig = CheckpointConfig()
     eval: EvalConfig = EvalConfig()
     mlflow: MlflowConfig = MlflowConfig()
     envs: list[EnvConfig] = Field(min_length=1)
 
+    @model_validator(mode="before")
+    @classmethod
+    def _fill_dependent_defaults(cls, values: Any) -> Any:
+        if isinstance(values, dict) and values.get("lora") is not None:
+            values = _with_default({"optimizer": {}} | values, "optimizer", "lr", 1e-5)
+        return _with_default(_with_default(values, "loss", "type", "ipo"), "inference", "type", "local")
+
     @model_validator(mode="after")
     def _check_across_sections(self) -> Self:
         _require_distinct([env.name for env in self.envs], "envs")
-        if self.group_size == 1:
-            raise ValueError("grpo compares the episodes of a group, so group_size must be at least 2")
+        for env in self.envs:
+            for problem in self._conflicts(env):
+                raise ValueError(f"env {env.name!r}: {problem}")
+        if isinstance(self.inference, VllmConfig) and self.inference.sleep and self.max_policy_age:
+            raise ValueError("a vLLM that sleeps cannot sample while the trainer steps (max_policy_age)")
         return self
 
+    def _conflicts(self, env: EnvConfig) -> Iterator[str]:
+        kind, sampling = env.algorithm.type, self.sampling_for(env)
+        if kind in _COMPARING and self.group_size == 1:
+            yield f"{kind} compares the episodes of a group, so group_size must be at least 2"
+        if sampling.source and kind not in ("sft", "custom"):
+            yield f"{kind} needs samples from the live policy, so it cannot have a sampling.source"
+        if isinstance(self.inference, VllmConfig) and self.needs_top_p_alone(env):
+            yield "vLLM cannot say which tokens top_p kept; set top_k as well, or use the local engine"
+
     def sampling_for(self, env: EnvConfig) -> SamplingConfig:
-        return self.sampling.model_copy(update=env.sampling.model_dump(exclude_none=True))
+        return self.sampling.model_copy(update={k: v for k, v in env.sampling if v is not None})
+
+    def uses_live_policy(self, env: EnvConfig) -> bool:
+        return env.algorithm.type != "sft" and self.sampling_for(env).source is None
+
+    def needs_top_p_alone(self, env: EnvConfig) -> bool:
+        sampling = self.sampling_for(env)
+        return self.uses_live_policy(env) and sampling.top_p < 1 and not sampling.top_k

@@ -1,40 +1,22 @@
 """Rows, checked and turned into tasks."""
 
 import re
-from dataclasses import dataclass
 from typing import Any
 
 from skerry.config.schema import EnvConfig, HubData
 from skerry.data.columns import column_key, require_distinct
 from skerry.data.files import read_rows
+from skerry.data.task_set import TaskSet
 from skerry.episodes import Messages, Task
 from skerry.errors import UserError
-from skerry.hashing import digest
 
 _FIELD = re.compile(r"\{\{|\}\}|\{(\w[^{}]*)\}")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
-@dataclass
-class TaskSet:
-    name: str
-    tasks: list[Task]
-    columns: dict[str, str]  # each column's key, to its spelling in the source
-
-    def require_column(self, column: str, needed_by: str) -> str:
-        if column_key(column) not in self.columns:
-            found = ", ".join(map(repr, self.columns.values()))
-            raise UserError(f"{self.name} has no column {column!r}, which {needed_by} needs; it has {found}")
-        return column_key(column)
-
-    def fingerprint(self) -> str:
-        rows = digest("rows", [repr(sorted(task.columns.items())) for task in self.tasks])
-        return f"{len(self.tasks)} rows {rows[:16]}"
-
-
 def load_tasks(source: str | HubData, env: EnvConfig, default_split: str) -> TaskSet:
     template = env.prompt_template
-    needed = [env.prompt_column] if template is None else list(filter(None, _FIELD.findall(template)))
+    needed = [env.prompt_column] if template is None else template_fields(template)
     if not needed:
         raise UserError(f"the prompt_template of env {env.name!r} names no {{column}}")
     found = TaskSet(source.hub if isinstance(source, HubData) else source, [], {})
@@ -55,19 +37,23 @@ def load_tasks(source: str | HubData, env: EnvConfig, default_split: str) -> Tas
         found.require_column(column, "prompt_column" if template is None else "prompt_template")
     for place, row in rows:
         try:
-            prompt = row.get(column_key(needed[0])) if template is None else _fill(template, row)
+            prompt = row.get(column_key(needed[0])) if template is None else fill_template(template, row)
             found.tasks.append(Task(_check_prompt(prompt), row, place))
         except ValueError as error:
             raise UserError(f"{found.name} {place}: {error}") from None
     return found
 
 
-def _fill(template: str, row: dict[str, Any]) -> str:
+def template_fields(template: str) -> list[str]:
+    return list(filter(None, _FIELD.findall(template)))
+
+
+def fill_template(template: str, row: dict[str, Any]) -> str:
     def replace(match: re.Match[str]) -> str:
         if match[1] is None:
             return match[0][0]
         if (value := row.get(column_key(match[1]))) is None:
-            raise ValueError(f"prompt_template needs {match[1]!r}, which is missing")
+            raise ValueError(f"the template needs {match[1]!r}, which is missing")
         return str(value)
 
     return _FIELD.sub(replace, template)

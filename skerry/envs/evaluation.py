@@ -1,10 +1,11 @@
 """Scoring a policy on an env's held-out tasks."""
 
 from collections.abc import Mapping
-from math import sqrt
+from math import comb, sqrt
 from statistics import fmean, stdev
 
 from skerry.concurrency import gather
+from skerry.config.schema import EvalConfig
 from skerry.envs.metrics import group_metrics, why_unscored
 from skerry.envs.train_env import TrainEnv
 from skerry.episodes import Client, Completion, Group, Request
@@ -23,7 +24,7 @@ class Replay:
 
 
 async def evaluate_env(
-    env: TrainEnv, client: Client, step: int, limit: int | None = None
+    env: TrainEnv, client: Client, config: EvalConfig, step: int, limit: int | None = None
 ) -> tuple[EvalRecord, list[Group]]:
     groups = await gather(env.eval_rollout(i, client, step) for i in range(len(env.eval_tasks))[:limit])
     episodes = [episode for group in groups for episode in group.episodes]
@@ -31,15 +32,28 @@ async def evaluate_env(
     if not scored:
         raise UserError(f"no sample in the evaluation of {env.name!r} got a score: {why_unscored(episodes)}")
     # A sample without a score counts as the worst, so failing cannot raise the mean.
-    rewards = scored + [min(0, *scored)] * (len(episodes) - len(scored))
+    worst, n = min(0, *scored), config.samples
+    means = [fmean(worst if e.reward is None else e.reward for e in group.episodes) for group in groups]
+    metrics = group_metrics(groups) | {f"avg@{n}": fmean(means)}
+    correct = [sum(reward >= config.pass_reward for _, reward in group.scored) for group in groups]
+    for k in sorted({n, *(2**power for power in range(n.bit_length()))}):
+        chances = [1 - comb(n - c, k) / comb(n, k) for c in correct]
+        metrics[f"pass@{k}"] = fmean(chances)
+        if (error := _standard_error(chances)) is not None:
+            metrics[f"pass@{k}_standard_error"] = error
     record = EvalRecord(
         step=step,
         env=env.name,
         basis=env.eval_basis,
-        reward=fmean(rewards),
-        standard_error=stdev(rewards) / sqrt(len(rewards)) if len(rewards) > 1 else None,
+        reward=fmean(means),
+        standard_error=_standard_error(means),
         scored=len(scored),
         total=len(episodes),
-        metrics=group_metrics(groups),
+        metrics=metrics,
     )
     return record, groups
+
+
+def _standard_error(by_task: list[float]) -> float | None:
+    """Over tasks, since the samples of one task are not independent."""
+    return stdev(by_task) / sqrt(len(by_task)) if len(by_task) > 1 else None

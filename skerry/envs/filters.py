@@ -1,11 +1,15 @@
 """Group filters: each looks at a scored group and says what becomes of it."""
 
+import inspect
 from collections.abc import Callable
+from math import inf
+from statistics import fmean
 from typing import Literal, get_args
 
+from skerry.config.learning import FunctionConfig
 from skerry.episodes import Group
 from skerry.errors import UserError
-from skerry.user_code import describe_with_line, import_object, source_file
+from skerry.user_code import blaming, import_object
 
 Verdict = Literal["keep", "skip", "replace", "retry"]
 
@@ -14,25 +18,44 @@ def zero_advantage(group: Group) -> Verdict:
     return "keep" if any(sample.has_signal for sample in group.samples) else "skip"
 
 
-_BUILT_IN: dict[str, Callable[[Group], Verdict]] = {"zero_advantage": zero_advantage}
+def reward_range(group: Group, low: float = -inf, high: float = inf) -> Verdict:
+    rewards = [reward for _, reward in group.scored]
+    return "keep" if rewards and low <= fmean(rewards) <= high else "skip"
+
+
+def truncated(group: Group, max_share: float = 0.0) -> Verdict:
+    return "keep" if fmean(episode.truncated for episode in group.episodes) <= max_share else "skip"
+
+
+_BUILT_IN: dict[str, Callable[..., Verdict]] = {
+    f.__name__: f for f in (zero_advantage, reward_range, truncated)
+}
 
 
 class Filter:
-    def __init__(self, reference: str) -> None:
-        if ":" not in reference and reference not in _BUILT_IN:
+    def __init__(self, config: FunctionConfig) -> None:
+        self.name, self._config = config.name, config
+        if ":" in config.function:
+            self._function = import_object(config.function)
+        elif config.function in _BUILT_IN:
+            self._function = _BUILT_IN[config.function]
+            if not all(isinstance(value, int | float) for value in config.args.values()):
+                raise UserError(f"the args of filter {self.name!r} must be numbers")
+        else:
             raise UserError(
-                f"{reference!r} is not a built-in filter ({', '.join(_BUILT_IN)}); "
+                f"{config.function!r} is not a built-in filter ({', '.join(_BUILT_IN)}); "
                 "name your own as 'file.py:function'"
             )
-        self.name = reference.rpartition(":")[2]
-        self._function = _BUILT_IN.get(reference) or import_object(reference)
-        self._file = source_file(reference)
+        try:
+            inspect.signature(self._function).bind(None, **config.args)
+        except TypeError as error:
+            raise UserError(
+                f"filter {self.name!r} cannot be called with a group and its args: {error}"
+            ) from None
 
     def __call__(self, group: Group) -> Verdict:
-        try:
-            verdict = self._function(group)
-        except Exception as error:
-            raise UserError(f"filter {self.name!r} raised {describe_with_line(error, self._file)}") from error
+        with blaming("filter", self._config.function):
+            verdict = self._function(group, **self._config.args)
         if verdict not in get_args(Verdict):
             raise UserError(f"filter {self.name!r} returned {verdict!r}, not one of {get_args(Verdict)}")
         return verdict

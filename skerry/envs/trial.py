@@ -1,12 +1,13 @@
 """Trying rewards on made-up groups, so that one that can score nothing fails before the model loads."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from pydantic import BaseModel
 
 from skerry.concurrency import gather
-from skerry.episodes import Episode
+from skerry.episodes import Episode, Sample
 from skerry.errors import UserError
+from skerry.model.renderer import Renderer
 from skerry.rewards.calling import Reply
 from skerry.rewards.keywords import Context
 from skerry.rewards.scorer import Reward
@@ -22,12 +23,15 @@ class Trial(BaseModel):
 
 
 async def try_rewards(
-    rewards: Sequence[Reward], contexts: Sequence[Context], make_episode: Callable[[str], Episode], size: int
+    rewards: Sequence[Reward], contexts: Sequence[Context], renderer: Renderer, size: int
 ) -> list[Trial]:
     groups = [[_TEXTS[index % len(_TEXTS)] for index in range(size)], *([text] * size for text in _TEXTS)]
 
     async def call(reward: Reward, number: int) -> Reply:
-        episodes = list(map(make_episode, groups[number]))
+        episodes = [
+            Episode([Sample((), renderer.encode_reply(t, closed=True), [], 1.0)], t, False)
+            for t in groups[number]
+        ]
         return await reward.call("train", contexts[number % len(contexts)], episodes)
 
     async def try_one(reward: Reward) -> Trial:
@@ -44,4 +48,4 @@ async def try_rewards(
             )
         return Trial(reward=name, completion=_TEXTS[0], score=None, error=replies[0].error)
 
-    return await gather(map(try_one, rewards))
+    return await gather(try_one(reward) for reward in rewards if not reward.config.judge)

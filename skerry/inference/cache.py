@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,9 +13,9 @@ from skerry.model.policy import Policy
 from skerry.model.tree import PrefixTree
 
 
-def cache_shape(policy: Policy) -> tuple[int, int, int]:
+def cache_shape(model_config: Any) -> tuple[int, int, int]:
     """Layers, key-value heads and head size."""
-    config = policy.module.config.get_text_config()
+    config = model_config.get_text_config()
     heads = getattr(config, "num_attention_heads", 1)
     size = getattr(config, "head_dim", None) or config.hidden_size // heads
     return config.num_hidden_layers, getattr(config, "num_key_value_heads", None) or heads, size
@@ -24,7 +25,7 @@ class Cache:
     """All rows have decoded equally many tokens. The live ones are always the first."""
 
     def __init__(self, policy: Policy, prompt_lengths: Sequence[int], max_rows: int, max_tokens: int) -> None:
-        layers, heads, size = cache_shape(policy)
+        layers, heads, size = cache_shape(policy.module.config)
         self._device, self._dtype = policy.device, policy.dtype
         self._lengths = torch.tensor(prompt_lengths, device=policy.device)
         like = self._lengths.new_empty(0, dtype=policy.dtype)

@@ -1,84 +1,119 @@
-"""The local engine: batches concurrent requests and samples them from the trainer's own weights."""
+"""The local engine: batches concurrent requests and serves them from weights in this process."""
 
 import asyncio
-from collections.abc import Iterator, Sequence
-from concurrent.futures import Executor
+from collections.abc import AsyncIterator, Iterator, Sequence
+from contextlib import asynccontextmanager
 from dataclasses import replace
 from math import prod
+from typing import Any
 
 import torch
 
-from skerry.config.schema import LocalInferenceConfig
-from skerry.episodes import Completion, Request
+from skerry.concurrency import cancel
+from skerry.config.inference import LocalInferenceConfig
+from skerry.episodes import Completion, Request, Sample
 from skerry.errors import UserError, is_out_of_memory
 from skerry.inference.cache import cache_shape
+from skerry.inference.compute import Compute
+from skerry.inference.engine import WeightWriter
 from skerry.inference.plain import decode_plain
 from skerry.inference.sequences import Decoding
-from skerry.inference.tuned import decode_tuned
+from skerry.inference.tuned import PREFILL_TOKENS, decode_tuned
+from skerry.model.logprobs import completion_logprobs, micro_batches
 from skerry.model.policy import Policy
 
 
 class LocalEngine:
     """Requests made in the same turns of the event loop form one batch, so timing never shapes a batch."""
 
-    def __init__(self, policy: Policy, config: LocalInferenceConfig, compute: Executor | None = None) -> None:
+    def __init__(self, policy: Policy, config: LocalInferenceConfig, compute: Compute) -> None:
         self._policy = policy
         self._config = config
         self._compute = compute
-        self._waiting: dict[Decoding, asyncio.Future[Completion]] = {}
+        self._waiting: list[tuple[Decoding | Sample, asyncio.Future[Any]]] = []
         self._serving: asyncio.Task[None] | None = None
-        self._version = 0
-
-    def publish(self, version: int) -> None:
-        """The weights are shared with the trainer, so only their version has to be handed over."""
-        self._version = version
+        self._version: int | None = None
 
     async def generate(self, request: Request) -> Completion:
+        return await self._submit(Decoding(request, self._policy.stop_ids))
+
+    async def score(self, prompt: tuple[int, ...], completion: Sequence[int]) -> list[float]:
+        return await self._submit(Sample(prompt, list(completion), [], temperature=1.0))
+
+    async def publish(self, version: int, write: WeightWriter) -> None:
+        """The weights are the trainer's own, so only their version has to be handed over."""
+        self._version = version
+
+    @asynccontextmanager
+    async def training(self) -> AsyncIterator[None]:
+        async with self._compute.turn:
+            yield
+
+    async def aclose(self) -> None:
+        await cancel([self._serving] if self._serving else [])
+
+    def _submit(self, job: Decoding | Sample) -> asyncio.Future[Any]:
         result = asyncio.get_running_loop().create_future()
-        self._waiting[Decoding(request, self._policy.stop_ids)] = result
+        self._waiting.append((job, result))
         if self._serving is None or self._serving.done():
             self._serving = asyncio.create_task(self._serve())
-        return await result
+        return result
 
     async def _serve(self) -> None:
         while self._waiting:
-            arrived = 0
-            while arrived != len(self._waiting):
-                arrived = len(self._waiting)
-                await asyncio.sleep(0)
-            results, self._waiting = self._waiting, {}
-            try:
-                for wave in self._waves(list(results)):
-                    await self._decode({member: results[member] for member in wave})
-            except Exception as error:
-                if is_out_of_memory(error):
-                    error = UserError("out of memory while sampling; lower inference.cache_gb")
-                for result in results.values():
-                    if not result.done():
-                        result.set_exception(error)
+            async with self._compute.turn:
+                arrived = 0
+                while arrived != len(self._waiting):
+                    arrived = len(self._waiting)
+                    await asyncio.sleep(0)
+                jobs, self._waiting = self._waiting, []
+                try:
+                    await self._score([(job, result) for job, result in jobs if isinstance(job, Sample)])
+                    decodings = {job: result for job, result in jobs if isinstance(job, Decoding)}
+                    for wave in self._waves(list(decodings)):
+                        await self._decode({member: decodings[member] for member in wave})
+                except Exception as error:
+                    if is_out_of_memory(error):
+                        error = UserError("out of memory while sampling; lower inference.cache_gb")
+                    for _, result in jobs:
+                        if not result.done():
+                            result.set_exception(error)
+
+    async def _score(self, jobs: list[tuple[Sample, asyncio.Future[list[float]]]]) -> None:
+        @torch.no_grad()
+        def logprobs(samples: list[Sample]) -> list[list[float]]:
+            joined, _ = completion_logprobs(self._policy, samples)
+            return [part.tolist() for part in joined.split([len(sample.completion) for sample in samples])]
+
+        limit = PREFILL_TOKENS[self._policy.device.type]
+        for batch in micro_batches(self._policy, [sample for sample, _ in jobs], limit):
+            found = await self._compute.run(logprobs, [jobs[index][0] for index in batch])
+            for index, values in zip(batch, found, strict=True):
+                if not jobs[index][1].done():
+                    jobs[index][1].set_result(values)
 
     async def _decode(self, results: dict[Decoding, asyncio.Future[Completion]]) -> None:
         """Hand over each completion as it ends, so that its rewards run beside the rest of the wave."""
         passes = (decode_tuned if self._policy.tuned else decode_plain)(self._policy, list(results))
         while results := {member: result for member, result in results.items() if not result.done()}:
-            await asyncio.get_running_loop().run_in_executor(self._compute, next, passes, None)
+            await self._compute.run(next, passes, None)
             for member, result in results.items():
                 if member.done and not result.done():
                     result.set_result(replace(member.completion, policy_version=self._version))
 
     def _waves(self, members: Sequence[Decoding]) -> Iterator[list[Decoding]]:
-        """Batches of one temperature and like prompt lengths that fit the cache."""
+        """Batches with the same sampling settings and like prompt lengths that fit the cache."""
         room = self._cache_tokens()
         wave: list[Decoding] = []
         prompts: set[tuple[int, ...]] = set()
         longest = 0
-        for member in sorted(members, key=lambda m: _similarity_order(m.request)):
+        for member in sorted(members, key=lambda m: (_settings(m), len(m.request.prompt), m.request.prompt)):
             request = member.request
             prompts.add(request.prompt)
             longest = max(longest, request.max_tokens)
             needed = len(prompts) * len(request.prompt) + (len(wave) + 1) * longest
             full = needed > room or len(wave) == self._config.max_sequences
-            if wave and (full or request.temperature != wave[0].request.temperature):
+            if wave and (full or _settings(member) != _settings(wave[0])):
                 yield wave
                 wave, prompts, longest = [], {request.prompt}, request.max_tokens
             wave.append(member)
@@ -86,14 +121,15 @@ class LocalEngine:
 
     def _cache_tokens(self) -> float:
         policy = self._policy
-        if self._config.cache_gb:
-            room = self._config.cache_gb * 1e9
-        elif policy.device.type == "cuda":
-            room = torch.cuda.get_device_properties(policy.device).total_memory / 5
-        else:
-            room = 2e9
-        return room / (2 * prod(cache_shape(policy)) * policy.dtype.itemsize)
+        room = cache_bytes(self._config, policy.device)
+        return room / (2 * prod(cache_shape(policy.module.config)) * policy.dtype.itemsize)
 
 
-def _similarity_order(request: Request) -> tuple[float, int, tuple[int, ...]]:
-    return request.temperature, len(request.prompt), request.prompt
+def cache_bytes(config: LocalInferenceConfig, device: torch.device) -> float:
+    if config.cache_gb:
+        return config.cache_gb * 1e9
+    return torch.cuda.get_device_properties(device).total_memory / 5 if device.type == "cuda" else 2e9
+
+
+def _settings(member: Decoding) -> tuple[float, int, float]:
+    return member.request.temperature, member.request.top_k, member.request.top_p

@@ -1,6 +1,7 @@
 """Drawing the next token of sequences in progress."""
 
 import random
+from array import array
 from collections.abc import Sequence
 
 import torch
@@ -16,6 +17,8 @@ class Decoding:
     def __init__(self, request: Request, stop_ids: frozenset[int]) -> None:
         self.request = request
         self.completion = Completion([], [], truncated=False)
+        if request.truncates and request.logprobs:
+            self.completion.kept = []
         self.done = False
         self.uniform = random.Random(request.seed).random
         self._stop_ids = stop_ids
@@ -30,9 +33,17 @@ class Decoding:
 
 
 def draw_tokens(logits: Tensor, rows: Sequence[Sequence[Decoding]]) -> None:
-    """Extend each member of `rows[i]` from float32 `logits[i]`. All share one temperature."""
-    temperature = rows[0][0].request.temperature
+    """Extend each member of `rows[i]` from float32 `logits[i]`. All share their sampling settings."""
+    request = rows[0][0].request
+    temperature = request.temperature
     probabilities = (logits if temperature in (0, 1) else logits / temperature).softmax(-1)
+    if request.truncates:
+        probabilities = _truncate(probabilities, request.top_k, request.top_p)
+        for row, is_kept in zip(rows, (probabilities > 0).cpu(), strict=True):
+            kept = array("i", is_kept.nonzero().int().numpy().tobytes())
+            for member in row:
+                if member.completion.kept is not None:
+                    member.completion.kept.append(kept)
     width = max(map(len, rows))
     if temperature == 0:
         tokens = logits.argmax(-1, keepdim=True).expand(-1, width)
@@ -47,3 +58,11 @@ def draw_tokens(logits: Tensor, rows: Sequence[Sequence[Decoding]]) -> None:
     for row, row_tokens, row_logprobs in zip(rows, tokens.tolist(), logprobs.tolist(), strict=True):
         for member, token, logprob in zip(row, row_tokens, row_logprobs, strict=False):
             member.append(token, logprob)
+
+
+def _truncate(probabilities: Tensor, top_k: int, top_p: float) -> Tensor:
+    """Keep the k likeliest tokens, then the fewest of those that hold a share p of them, and renormalise."""
+    values, tokens = probabilities.topk(min(top_k or probabilities.shape[1], probabilities.shape[1]))
+    if top_p < 1:
+        values = values * (values.cumsum(-1) - values < top_p * values.sum(-1, keepdim=True))
+    return torch.zeros_like(probabilities).scatter_(1, tokens, values / values.sum(-1, keepdim=True))

@@ -9,7 +9,7 @@ from skerry.inference.sequences import Decoding, draw_tokens
 from skerry.model.policy import Policy
 from skerry.model.tree import Ids, PrefixTree, split_into_trees
 
-_PREFILL_TOKENS = {"cpu": 1024, "cuda": 16384}
+PREFILL_TOKENS = {"cpu": 1024, "cuda": 16384}
 
 Row = list[Decoding]
 
@@ -26,7 +26,7 @@ def decode_tuned(policy: Policy, wave: Sequence[Decoding]) -> Iterator[None]:
     cache = Cache(policy, [len(prompt) for prompt in prompts], len(wave), max_tokens - 1)
 
     last_states: dict[int, torch.Tensor] = {}
-    for part in split_into_trees(prompts, _PREFILL_TOKENS[policy.device.type]):
+    for part in split_into_trees(prompts, PREFILL_TOKENS[policy.device.type]):
         tree = PrefixTree([prompts[index] for index in part])
         states = policy.hidden_states(tree.ids, tree.positions, cache.prefill(tree, part))
         last_states.update(zip(part, states[[path[-1] for path in tree.paths]], strict=True))

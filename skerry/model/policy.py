@@ -1,20 +1,25 @@
 """A loaded model, and whether the tuned path can serve it."""
 
+import hashlib
 import logging
 import sys
 from collections.abc import Sequence
 from contextlib import nullcontext
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import AutoModelForCausalLM
+from torch.utils.checkpoint import checkpoint
+from transformers import AutoModelForCausalLM, GradientCheckpointingLayer
 from transformers.generation.configuration_utils import GenerationConfig
 
-from skerry.config.schema import TrainerConfig
+from skerry.config.schema import LoraConfig, TrainerConfig
 from skerry.errors import UserError, describe
 from skerry.model.attention import IMPLEMENTATION, Attention, TreeAttention, soft_cap
 from skerry.model.cpu import keep_freed_memory, tune_layers
+from skerry.model.lora import add_lora, merge_adapter
 from skerry.model.source import ModelSource, progress_bars_off
 from skerry.model.tree import PrefixTree
 
@@ -29,7 +34,9 @@ TUNED_ARCHITECTURES = frozenset(
 class Policy:
     """The one copy of the model that the local engine samples from and the trainer updates."""
 
-    def __init__(self, module: Any, stop_ids: frozenset[int]) -> None:
+    def __init__(
+        self, module: Any, stop_ids: frozenset[int], lora: LoraConfig | None = None, seed: int = 0
+    ) -> None:
         self.module = module.eval()  # dropout stays off in training too
         self.stop_ids = stop_ids
         self.device: torch.device = module.device
@@ -42,6 +49,7 @@ class Policy:
         if getattr(module.config, "attn_logit_softcapping", None):
             module.set_attn_implementation("eager")
         self.tuned = self._can_be_tuned() and self._switch_to_tuned_path()
+        self.adapters = add_lora(module, lora, seed).eval() if lora else None
         if not self.tuned:
             logger.warning("This %s model runs on the plain path, which is slower.", module.config.model_type)
         elif self.device.type == "cpu" and self.dtype == torch.float32:
@@ -73,6 +81,29 @@ class Policy:
         output = self.module(input_ids=inputs, attention_mask=torch.ones_like(inputs), use_cache=False)
         return output.logits[0].float()
 
+    def checkpoint_activations(self) -> None:
+        """transformers' own switch works only in training mode, which would turn dropout on."""
+        for layer in self.module.modules():
+            if isinstance(layer, GradientCheckpointingLayer):
+                layer.forward = partial(_checkpointed, layer.forward)
+
+    def save(self, folder: Path) -> None:
+        """In Hugging Face format and in the compute dtype. With LoRA, the adapters alone."""
+        if self.adapters:
+            self.adapters.save_pretrained(folder, save_embedding_layers=False)
+            self.module.generation_config.save_pretrained(folder)
+        else:
+            with progress_bars_off():
+                self.module.save_pretrained(folder)
+
+    def fingerprint(self) -> str:
+        """A hash of all that decides the model's output on this machine. It reads every weight."""
+        machine = [torch.__version__, self.device.type, torch.get_num_threads(), sorted(self.stop_ids)]
+        hashed = hashlib.sha256(f"{machine} {self.module.config.to_json_string()}".encode())
+        for parameter in self.module.parameters():
+            hashed.update(parameter.detach().cpu().flatten().view(torch.uint8).numpy().data)
+        return hashed.hexdigest()
+
     def _can_be_tuned(self) -> bool:
         config = self.module.config
         rope = str(getattr(config, "rope_parameters", ""))
@@ -101,6 +132,12 @@ class Policy:
         return False
 
 
+def _checkpointed(forward: Any, *arguments: Any, **keywords: Any) -> Any:
+    if not torch.is_grad_enabled():
+        return forward(*arguments, **keywords)
+    return checkpoint(forward, *arguments, use_reentrant=False, **keywords)
+
+
 def choose_device(config: TrainerConfig) -> tuple[torch.device, torch.dtype]:
     automatic = "cuda" if torch.cuda.is_available() else "cpu"
     device = torch.device(automatic if config.device == "auto" else config.device)
@@ -112,7 +149,9 @@ def choose_device(config: TrainerConfig) -> tuple[torch.device, torch.dtype]:
     return device, torch.bfloat16 if has_bf16 else torch.float32
 
 
-def load_policy(source: ModelSource, config: TrainerConfig) -> Policy:
+def load_policy(
+    source: ModelSource, config: TrainerConfig, lora: LoraConfig | None = None, seed: int = 0
+) -> Policy:
     device, dtype = choose_device(config)
     try:
         with nullcontext() if sys.stderr.isatty() else progress_bars_off():
@@ -124,7 +163,12 @@ def load_policy(source: ModelSource, config: TrainerConfig) -> Policy:
     module, report = loaded
     if missing := sorted(report["missing_keys"]):
         raise UserError(f"model {source.name!r} lacks {len(missing)} of its tensors, such as {missing[0]}")
+    if source.adapter:
+        module = merge_adapter(module, source.adapter)
     # Loaded tensors may be views of the mapped file, whose alignment can change how BLAS rounds.
     for parameter in module.parameters():
         parameter.data = parameter.data.to(device, copy=True)
-    return Policy(module.to(device), source.stop_ids)
+    policy = Policy(module.to(device).requires_grad_(), source.stop_ids, lora, seed)
+    if policy.adapters:
+        policy.adapters.active_peft_config.revision = source.commit
+    return policy

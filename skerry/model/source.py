@@ -1,9 +1,11 @@
 """Finding a model, and everything about it that can be known without its weights."""
 
 import hashlib
+import json
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -26,32 +28,45 @@ class ModelSource:
     config: Any
     tokenizer: Any
     stop_ids: frozenset[int]
+    adapter: str | None = None  # a folder whose LoRA adapter is merged in on loading
 
     @property
     def context_length(self) -> int | None:
         length = getattr(self.config.get_text_config(), "max_position_embeddings", None)
         return length if length and length > 0 else None
 
-    def count_parameters(self) -> int:
+    @cached_property
+    def known_ids(self) -> int:
+        """Ids from this one on are padding of the output layer."""
+        return max(self.tokenizer.get_vocab().values()) + 1
+
+    def empty_module(self) -> Any:
+        """The model's shape, without memory behind it."""
         with torch.device("meta"):
-            return AutoModelForCausalLM.from_config(self.config).num_parameters()
+            return AutoModelForCausalLM.from_config(self.config)
 
     def identity(self) -> str:
         """Tells models apart wherever their folders lie. It samples the weights rather than read them."""
         tokens = digest("tokenizer", [self.tokenizer.get_vocab(), self.tokenizer.chat_template])
-        if self.commit:
-            return f"{self.name} with tokenizer {tokens[:12]}"
+        folders = [folder for folder in (None if self.commit else self.name, self.adapter) if folder]
         weights = hashlib.sha256()
-        for path in _weight_files(Path(self.name)):
+        for path in (path for folder in folders for path in _weight_files(Path(folder))):
             with path.open("rb") as file:
                 for part in range(256):
                     file.seek(path.stat().st_size * part // 256)
                     weights.update(file.read(4096))
-        return f"weights {weights.hexdigest()[:12]} with tokenizer {tokens[:12]}"
+        parts = [self.name] * bool(self.commit) + [f"weights {weights.hexdigest()[:12]}"] * bool(folders)
+        return f"{' and '.join(parts)} with tokenizer {tokens[:12]}"
 
 
 def find_model(name: str, revision: str | None = None) -> ModelSource:
     folder, commit = Path(name), None
+    if (folder / "adapter_config.json").exists():
+        settings = json.loads((folder / "adapter_config.json").read_bytes())
+        base = find_model(settings["base_model_name_or_path"], settings.get("revision"))
+        has_tokenizer = (folder / "tokenizer_config.json").exists()
+        own = AutoTokenizer.from_pretrained(folder) if has_tokenizer else base.tokenizer
+        return replace(base, adapter=name, tokenizer=own)
     if not folder.is_dir():
         try:
             with progress_bars_off():

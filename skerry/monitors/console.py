@@ -47,7 +47,10 @@ class ConsoleMonitor:
         left = timedelta(seconds=round(fmean(self._seconds) * (self._steps - record.step)))
         reward = "none" if record.reward is None else f"{record.reward:.3f}"
         rate = record.completion_tokens / record.seconds
-        line = f"step {record.step}/{self._steps}  reward {reward}  {rate:.0f} tokens/s  {left} left"
+        figure = f"reward {reward}"
+        if record.reward is None and "loss" in record.metrics:
+            figure = f"loss {record.metrics['loss']:.3f}"
+        line = f"step {record.step}/{self._steps}  {figure}  {rate:.0f} tokens/s  {left} left"
         if self._is_terminal:
             self._bar.update(self._task, completed=record.step, description=line)
             self._bar.start()

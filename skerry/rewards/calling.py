@@ -34,6 +34,7 @@ class Reply:
     scores: list[float | None] = field(default_factory=list)
     metrics: list[tuple[str, float]] = field(default_factory=list)
     extras: dict[str, list[str]] = field(default_factory=dict)
+    sample_errors: dict[int, str] = field(default_factory=dict)  # where the culprits are known
     error: str | None = None  # it raised, hung or crashed, perhaps on one sample only
     outage: str | None = None  # a service that it calls is down
     misuse: str | None = None  # it broke the contract
@@ -43,7 +44,7 @@ class RewardFunction:
     def __init__(self, reference: str) -> None:
         if ":" not in reference and reference not in rewards.__all__:
             raise UserError(
-                f"{reference!r} is not a built-in reward ({', '.join(rewards.__all__)}); "
+                f"{reference!r} is not a built-in reward ({', '.join(rewards.__all__)}, llm_judge); "
                 "name your own as 'file.py:function'"
             )
         self._function = import_object(reference) if ":" in reference else getattr(rewards, reference)

@@ -7,7 +7,7 @@ from typing import Any
 
 from skerry.config.schema import RewardConfig
 from skerry.data.columns import column_key
-from skerry.data.tasks import TaskSet
+from skerry.data.task_set import TaskSet
 from skerry.episodes import Episode, Task
 from skerry.errors import UserError
 from skerry.rewards.calling import Signature
@@ -54,7 +54,10 @@ class Keywords:
             if keyword not in signature.named and (built_in or not signature.takes_any):
                 raise UserError(f"{reward} takes no keyword {keyword!r}")
         if built_in and "answer" in signature.required and "answer" not in config.args:
-            _require_values(tasks, self._columns["answer"], reward)
+            tasks.require_values(self._columns["answer"], reward)
+        for keyword in signature.required if config.judge else ():
+            if keyword in self._columns:
+                tasks.require_values(self._columns[keyword], reward)
 
     def build(self, context: Context, episodes: Sequence[Episode]) -> dict[str, Any]:
         task, count = context.task, len(episodes)
@@ -77,13 +80,3 @@ class Keywords:
         }
         columns = {keyword: [task.columns.get(key)] * count for keyword, key in self._columns.items()}
         return accepted | columns | self._config.args
-
-
-def _require_values(tasks: TaskSet, key: str, reward: str) -> None:
-    for task in tasks.tasks:
-        value = task.columns.get(key)
-        if value is None or value != value or isinstance(value, list | dict) or not str(value).strip():
-            raise UserError(
-                f"{tasks.name} {task.place}: {reward} needs text or a number in column "
-                f"{tasks.columns[key]!r}, not {repr(value)[:60]}"
-            )

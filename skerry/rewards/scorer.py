@@ -5,14 +5,16 @@ import logging
 import math
 import os
 import time
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 
 from skerry.concurrency import gather
+from skerry.config.inference import FrozenConfig
 from skerry.config.schema import RewardConfig
-from skerry.data.tasks import TaskSet
+from skerry.data.task_set import TaskSet
 from skerry.episodes import Episode, Group
 from skerry.errors import UserError
 from skerry.rewards.calling import Reply
+from skerry.rewards.judge import Chat, Judge
 from skerry.rewards.keywords import Context, Keywords
 from skerry.rewards.pool import InProcess, Pool, WorkerPool
 from skerry.user_code import source_file
@@ -43,8 +45,8 @@ class Reward:
         for members, reply in results:
             group.metrics += reply.metrics
             for index, episode in enumerate(members):
-                if reply.error:
-                    episode.errors[self.config.name] = reply.error
+                if error := reply.error or reply.sample_errors.get(index):
+                    episode.errors[self.config.name] = error
                 else:
                     episode.scores[self.config.name] = reply.scores[index]
                     episode.extras |= {k: v[index] for k, v in reply.extras.items() if len(v) == len(members)}
@@ -81,14 +83,21 @@ class Scorer:
         self._workers = min(8, max(2, os.cpu_count() or 1)) if workers is None else workers
         self._pools: list[Pool] = []
 
-    async def start(self, splits: dict[str, TaskSet]) -> None:
+    async def start(
+        self, splits: dict[str, TaskSet], connect_judge: Callable[[FrozenConfig], Awaitable[Chat]]
+    ) -> None:
         # A pool for each folder, because the files in two may import different neighbours of one name.
-        by_folder: dict[object, list[RewardConfig]] = {}
+        by_pool: dict[object, list[RewardConfig]] = {}
         for config in self._configs:
-            by_folder.setdefault(getattr(source_file(config.function), "parent", None), []).append(config)
-        for configs in by_folder.values():
+            folder = getattr(source_file(config.function), "parent", None)
+            by_pool.setdefault(config.name if config.judge else folder, []).append(config)
+        for configs in by_pool.values():
             references = [config.function for config in configs]
-            pool = WorkerPool(references, self._workers) if self._workers else InProcess(references)
+            pool: Pool
+            if configs[0].judge:
+                pool = Judge(configs[0], await connect_judge(configs[0].judge))
+            else:
+                pool = WorkerPool(references, self._workers) if self._workers else InProcess(references)
             self._pools.append(pool)
             signatures = await pool.start()
             for config in configs:

@@ -21,14 +21,17 @@ def open_run(
 ) -> Iterator[Run]:
     """The run, rewound to its newest checkpoint. However the block ends, the last whole step is saved."""
     store = RunStore(f"{config.store}/{config.name}")
-    plan = Plan(config)
+    # A hub model's main branch may move on during a run, so later starts keep to the first one's commit.
+    stored = store.config() if store.info() and store.checkpoints.steps() else None
+    is_same = stored and (stored.config.model, stored.config.revision) == (config.model, config.revision)
+    plan = Plan(config, stored.commit if stored and is_same else None)
     resolved = plan.resolve()
     with ExitStack() as stack:
         stack.enter_context(store.writing())
         runtime = stack.enter_context(closing(Runtime()))
-        stack.callback(lambda: runtime.wait(plan.aclose()))
         previous = store.last_attempt()
         run = Run(plan, store, runtime, rewind(store, resolved, fork))
+        stack.callback(lambda: runtime.wait(run.aclose()))
         attempt = Attempt(number=previous.number + 1 if previous else 1, flow_run_id=flow_run_id)
         store.write_attempt(attempt)
         try:
@@ -52,6 +55,6 @@ def _save_last_step(run: Run) -> None:
     if hasattr(run, "trainer"):
         run.trainer.interrupted.set()
         try:
-            run.runtime.compute(run.save)
+            run.runtime.call(run.save)
         except Exception as error:
             logger.warning("Step %d could not be saved (%s).", run.step, describe(error))

@@ -1,16 +1,21 @@
 """What `skerry check` finds out about a config without loading weights."""
 
+import logging
 from contextlib import closing
 from statistics import median
 
+import torch
 from pydantic import BaseModel
 
 from skerry.config.schema import Config
 from skerry.envs.train_env import TrainEnv
 from skerry.envs.trial import Trial
+from skerry.errors import UserError
 from skerry.run.plan import Plan
 from skerry.run.runtime import Runtime
-from skerry.trainer.trainer import micro_batch_tokens
+from skerry.run.sizing import Estimate, estimate
+
+logger = logging.getLogger(__name__)
 
 _MEASURED_PROMPTS = 1000
 
@@ -29,39 +34,35 @@ class EnvReport(BaseModel):
 class CheckReport(BaseModel):
     spec_sha256: str
     model: str
-    parameters: int
     device: str
     dtype: str
-    state_gb: float  # weights, gradients and Adam's moments
-    activations_gb: float
-    checkpoint_gb: float
+    inference: str
+    memory: Estimate
+    gpu_memory: Estimate  # in bfloat16, whatever this machine has
     envs: list[EnvReport]
 
 
 def check_config(config: Config) -> CheckReport:
     plan = Plan(config)
+    try:
+        plan.require_backend()
+    except UserError as error:  # a config is often checked on another machine than it runs on
+        logger.warning("%s.", error)
     with closing(Runtime()) as runtime:
         try:
-            runtime.wait(plan.setup())
+            runtime.wait(plan.setup(runtime.compute))
         finally:
             runtime.wait(plan.aclose())
-    envs = [_report(env) for env in plan.envs.values()]
-    longest = max(report.prompt_tokens["max"] + plan.envs[report.name].sampling.max_tokens for report in envs)
-    tokens = max(longest, micro_batch_tokens(config.trainer, plan.device))
-    shape = plan.model.config.get_text_config()
-    width = getattr(shape, "intermediate_size", None) or 4 * shape.hidden_size
-    per_token = shape.num_hidden_layers * (12 * shape.hidden_size + 4 * width) * plan.dtype.itemsize
-    parameters = plan.model.count_parameters()
+    resolved = plan.resolve()
     return CheckReport(
-        spec_sha256=plan.resolve().spec_sha256(),
+        spec_sha256=resolved.spec_sha256(),
         model=config.model,
-        parameters=parameters,
         device=str(plan.device),
-        dtype=str(plan.dtype).removeprefix("torch."),
-        state_gb=parameters * (16 if plan.dtype.itemsize == 4 else 18) / 1e9,
-        activations_gb=tokens * per_token / 1e9,
-        checkpoint_gb=parameters * 12 / 1e9,
-        envs=envs,
+        dtype=resolved.dtype,
+        inference=plan.inference.type,
+        memory=estimate(plan, plan.device, plan.dtype),
+        gpu_memory=estimate(plan, torch.device("cuda"), torch.bfloat16),
+        envs=[_report(env) for env in plan.envs.values()],
     )
 
 

@@ -31,8 +31,9 @@ class Health(BaseModel):
 
     def after_rollouts(self, groups: Sequence[Group]) -> "Health":
         episodes = [episode for group in groups for episode in group.episodes]
-        if not self.failures and all(s is None for episode in episodes for s in episode.scores.values()):
-            raise UserError(f"no sample of the first step got a score: {why_unscored(episodes)}")
+        judged = [episode for episode in episodes if episode.scores or episode.errors]
+        if judged and not self.failures and all(s is None for e in judged for s in e.scores.values()):
+            raise UserError(f"no sample of the first step got a score: {why_unscored(judged)}")
         health = self.model_copy(deep=True)
         health._count_failures(groups)
         if rewards := [episode.reward for episode in episodes if episode.reward is not None]:

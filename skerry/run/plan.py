@@ -1,28 +1,80 @@
-"""A config with its model and data found and checked, before any weights load."""
+"""A config with its model, data and code found and checked, before any weights load."""
 
+from collections.abc import Iterator
+from typing import Any
+
+from pydantic import BaseModel
+
+from skerry.algorithms.objective import Objective
 from skerry.concurrency import gather
 from skerry.config.canonical import ResolvedConfig
+from skerry.config.inference import FrozenConfig, LocalInferenceConfig, VllmConfig
 from skerry.config.schema import Config
 from skerry.envs.train_env import TrainEnv
+from skerry.errors import UserError
+from skerry.inference.compute import Compute
+from skerry.inference.vllm_process import find_executable
+from skerry.model.lora import add_lora
 from skerry.model.policy import choose_device
 from skerry.model.source import find_model
+from skerry.user_code import source_hash
 
 
 class Plan:
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, commit: str | None = None) -> None:
         self.config = config
         self.device, self.dtype = choose_device(config.trainer)
-        self.model = find_model(config.model, config.revision)
+        self.inference = config.inference or self._default_inference()
+        self.model = find_model(config.model, commit or config.revision)
         self.envs = {env.name: TrainEnv(env, config, self.model) for env in config.envs}
+        self.longest_sequence = max(env.longest_sequence for env in self.envs.values())
+        self.objective = Objective(config.loss)
+        self.objective.try_out()
+        self.lora_layers: tuple[str, ...] = ()
+        if config.lora:
+            if self.model.adapter:
+                raise UserError(f"{config.model} is itself an adapter; merge it first with `skerry export`")
+            adapted = add_lora(self.model.empty_module(), config.lora, 0).targeted_module_names
+            self.lora_layers = tuple(sorted({name.rpartition(".")[2] for name in adapted}))
+
+    def require_backend(self) -> None:
+        inference = self.inference
+        if isinstance(inference, VllmConfig) and not (
+            inference.urls or find_executable(inference.executable)
+        ):
+            raise UserError(
+                f"inference.executable {inference.executable!r} was not found; install the `vllm` extra, "
+                "or name the `vllm` of another environment"
+            )
 
     def resolve(self) -> ResolvedConfig:
         contents = {self.config.model: self.model.identity()}
         for env in self.envs.values():
-            contents |= env.contents()
-        return ResolvedConfig(config=self.config, contents=contents)
+            sources = {"train": env.config.data, "eval": env.config.eval_data}
+            contents |= {str(sources[split]): tasks.fingerprint() for split, tasks in env.splits.items()}
+        for section in _sections(self.config):
+            code = getattr(section, "function", None) or getattr(section, "import_path", "")
+            if ":" in code:
+                contents[code] = f"{code.rpartition(':')[2]} with source {source_hash(code)[:16]}"
+            if isinstance(section, FrozenConfig) and not section.base_url and section.model not in contents:
+                contents[section.model] = find_model(section.model, section.revision).identity()
+        dtype = str(self.dtype).removeprefix("torch.")
+        return ResolvedConfig(config=self.config, contents=contents, commit=self.model.commit, dtype=dtype)
 
-    async def setup(self) -> None:
-        await gather(env.setup() for env in self.envs.values())
+    async def setup(self, compute: Compute, for_training: bool = True) -> None:
+        await gather(env.setup(compute, for_training) for env in self.envs.values())
 
     async def aclose(self) -> None:
         await gather(env.aclose() for env in self.envs.values())
+
+    def _default_inference(self) -> LocalInferenceConfig | VllmConfig:
+        suits = self.device.type == "cuda" and not any(map(self.config.needs_top_p_alone, self.config.envs))
+        return VllmConfig() if suits and find_executable("vllm") else LocalInferenceConfig()
+
+
+def _sections(value: Any) -> Iterator[BaseModel]:
+    if isinstance(value, BaseModel):
+        yield value
+        value = [field for _, field in value]
+    for item in value if isinstance(value, list) else ():
+        yield from _sections(item)

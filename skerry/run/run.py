@@ -1,28 +1,33 @@
-"""A run in progress: its trainer, engine and envs, and the state that a checkpoint holds."""
+"""A run in progress: its trainer, engine and rollouts, and the state that a checkpoint holds."""
 
-import asyncio
 import time
-from collections import Counter
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from statistics import fmean
 
 from pydantic import BaseModel
 
-from skerry.algorithms.losses import count_tokens
 from skerry.concurrency import gather
-from skerry.envs.metrics import group_metrics
+from skerry.config.inference import VllmConfig
 from skerry.episodes import Draw, Group
+from skerry.hashing import derive_seed
+from skerry.inference.engine import Engine
 from skerry.inference.local import LocalEngine
+from skerry.inference.vllm import VllmEngine
 from skerry.model.policy import load_policy
 from skerry.records import EvalRecord, StepRecord, best_step
-from skerry.run.batch import Batch, Cursor
+from skerry.run.draws import Cursor
+from skerry.run.export import save_tokenizer
 from skerry.run.health import Health
 from skerry.run.plan import Plan
+from skerry.run.rollouts import Rollouts
 from skerry.run.runtime import Runtime
+from skerry.run.sizing import plan_serving
+from skerry.run.step_record import step_record
 from skerry.store.checkpoints import Manifest
 from skerry.store.run_store import RunStore
-from skerry.trainer.trainer import Trainer, Update
+from skerry.trainer.schedule import learning_rate
+from skerry.trainer.trainer import Trainer
 
 
 class Progress(BaseModel):
@@ -30,22 +35,22 @@ class Progress(BaseModel):
 
     step: int = 0
     cursors: dict[str, Cursor] = {}
+    ahead: list[Draw] = []  # drawn, but not yet trained
     health: Health = Health()
     record: StepRecord | None = None
 
 
 @dataclass(frozen=True)
 class Pending:
-    """The envs that a step still needs groups from. `round` counts the refills and retries."""
+    """The envs that a step still needs groups from."""
 
     step: int
-    round: int
     envs: tuple[str, ...]
 
 
 class Run:
     trainer: Trainer  # these two exist once `connect` has returned
-    engine: LocalEngine
+    engine: Engine
 
     def __init__(self, plan: Plan, store: RunStore, runtime: Runtime, checkpoint: Manifest | None) -> None:
         self.plan, self.config, self.store, self.runtime = plan, plan.config, store, runtime
@@ -58,9 +63,9 @@ class Run:
             self.progress = Progress.model_validate_json(saved)
         if self.step == self.first_step:  # a fork's rewards need not be like its origin's
             self.progress.health = Health()
+        self.rollouts = Rollouts(plan, self.progress.cursors, self.progress.ahead)
         self.saved_step = self.step
         self._saved_at = time.monotonic()
-        self._rollouts: dict[Draw, asyncio.Task[Group]] = {}
 
     @property
     def step(self) -> int:
@@ -71,65 +76,80 @@ class Run:
     def is_finished(self) -> bool:
         return self.step >= self.config.steps and self.store.model_uri(self.step) is not None
 
-    def connect(self) -> None:
-        """Start the rewards, and only then load the weights."""
-        self.runtime.wait(self.plan.setup())
-        self.runtime.compute(self._load)
+    async def connect(self) -> None:
+        """Set the envs up, and only then load the weights."""
+        plan, compute = self.plan, self.runtime.compute
+        await self.aclose()  # what an earlier try has left
+        plan.require_backend()
+        await plan.setup(compute)
+        if isinstance(plan.inference, VllmConfig):
+            shared = plan.inference.publish_folder
+            folder = Path(shared, self.store.require_info().id) if shared else self.store.root / "publish"
+            serving = plan_serving(plan, plan.inference)
+            self.engine = vllm = VllmEngine(plan.inference, serving, folder, self.store.root / "vllm.log")
+            if serving.gpus:  # vLLM measures free memory as it starts, so nothing may allocate meanwhile
+                await vllm.start()
+            await gather([compute.run(self._load_trainer), *([] if serving.gpus else [vllm.start()])])
+        else:
+            await compute.run(self._load_trainer)
+            self.engine = LocalEngine(self.trainer.policy, plan.inference, compute)
+        await self.publish()
 
-    def _load(self) -> None:
+    async def aclose(self) -> None:
+        if hasattr(self, "engine"):
+            await self.engine.aclose()
+        await self.plan.aclose()
+
+    def _load_trainer(self) -> None:
         config = self.config
-        policy = load_policy(self.plan.model, config.trainer)
-        self.engine = LocalEngine(policy, config.inference, self.runtime.compute_thread)
-        self.trainer = Trainer(policy, config.trainer, config.optimizer, config.loss)
+        policy = load_policy(self.plan.model, config.trainer, config.lora, derive_seed(config.seed, "lora"))
+        trainer = Trainer(
+            policy, config.trainer, config.optimizer, self.plan.objective, config.max_policy_age
+        )
         if self.step:
-            self.trainer.load(self.store.checkpoints.folder(self.step))
-        self.engine.publish(self.trainer.version)
+            trainer.load(self.store.checkpoints.folder(self.step))
+        self.trainer = trainer
+
+    async def publish(self) -> None:
+        if self.evaluation_due or any(env.uses_live_policy for env in self.plan.envs.values()):
+            await self.engine.publish(
+                self.trainer.version, partial(self.runtime.compute.run, self.trainer.publish)
+            )
 
     def begin_step(self) -> Pending:
         self._began = time.monotonic()
-        filters = {name: env.filters for name, env in self.plan.envs.items()}
-        self._batch = Batch(self.config, self.progress.cursors, filters)
-        return self._pending(self.step + 1, 0)
+        self.rollouts.begin(self.step + 1)
+        return self.pending()
 
-    async def generate(self, env: str) -> list[Group]:
-        """One env's pending groups. Those of all envs start together, so that the engine batches them."""
-        for draw in self._batch.pending:
-            if draw not in self._rollouts:
-                rollout = self.plan.envs[draw.env].rollout(draw, self.engine, self.step)
-                self._rollouts[draw] = asyncio.create_task(rollout)
-        draws = [draw for draw in self._batch.pending if draw.env == env]
-        try:
-            return await gather(self._rollouts[draw] for draw in draws)
-        except BaseException:
-            for draw in draws:
-                del self._rollouts[draw]
-            raise
+    def pending(self) -> Pending:
+        return Pending(self.step + 1, tuple(dict.fromkeys(draw.env for draw in self.rollouts.batch.pending)))
 
-    def filter(self, pending: Pending) -> Pending:
-        self._batch.admit({draw: self._rollouts.pop(draw).result() for draw in self._batch.pending})
-        return self._pending(pending.step, pending.round + 1)
-
-    def _pending(self, step: int, round: int) -> Pending:
-        return Pending(step, round, tuple(dict.fromkeys(draw.env for draw in self._batch.pending)))
-
-    def train(self, step: int) -> StepRecord:
-        """Apply a step, once. It runs on the compute thread, where no signal can come between its parts."""
+    async def train(self, step: int) -> StepRecord:
+        """Apply a step, once. Rollouts for later steps go on meanwhile."""
         if step == self.step and self.progress.record:
             return self.progress.record
-        batch, sampled_at, version = self._batch, time.monotonic(), self.trainer.version
-        if any(sample.policy_version != version for sample in batch.trained_samples):
-            raise RuntimeError(f"step {step} was not sampled from policy version {version}")
+        async with self.engine.training():
+            return await self.runtime.compute.run(self._apply, step)
+
+    def _apply(self, step: int) -> StepRecord:
+        """Runs on the compute thread, where no signal can come between its parts."""
+        batch, sampled_at, version = self.rollouts.batch, time.monotonic(), self.trainer.version
         health = self.progress.health.after_rollouts(batch.groups)
         self.store.history.write_rollouts(step, batch.groups)
-        update = self.trainer.step(batch.trained_samples, count_tokens(batch.counted_samples))
+        update = self.trainer.step(
+            [sample for group in batch.kept for sample in group.samples],
+            self.plan.objective.count(sample for group in batch.counted for sample in group.samples),
+            learning_rate(self.config.optimizer, step, self.config.steps),
+        )
         episodes = [episode for group in batch.groups for episode in group.episodes]
         health = health.after_update(update.version > version, update.version > 0, episodes)
         timings = {
             "rollout_seconds": sampled_at - self._began,
             "train_seconds": time.monotonic() - sampled_at,
         }
-        record = _step_record(step, batch, update, timings)
-        self.progress = Progress(step=step, cursors=batch.cursors, health=health, record=record)
+        record = step_record(step, batch, update, timings)
+        cursors, ahead = self.rollouts.drawer.snapshot(), self.rollouts.ahead
+        self.progress = Progress(step=step, cursors=cursors, ahead=ahead, health=health, record=record)
         return record
 
     def end_step(self) -> StepRecord:
@@ -141,10 +161,8 @@ class Run:
 
     @property
     def evaluation_due(self) -> bool:
-        every = self.config.eval.every_steps
-        scheduled = self.step in (self.first_step, self.config.steps) or bool(
-            every and self.step % every == 0
-        )
+        every, is_an_end = self.config.eval.every_steps, self.step in (self.first_step, self.config.steps)
+        scheduled = is_an_end or bool(every and self.step % every == 0)
         done = bool(self.evals) and self.evals[-1].step == self.step
         return scheduled and not done and any(env.eval_tasks for env in self.plan.envs.values())
 
@@ -155,9 +173,8 @@ class Run:
             scheduled = self.step % config.every_steps == 0
         else:
             scheduled = time.monotonic() - self._saved_at >= 60 * config.every_minutes
-        return self.step > self.saved_step and (
-            scheduled or self.step in (self.config.steps, best_step(self.evals, self.first_step))
-        )
+        is_wanted = self.step in (self.config.steps, best_step(self.evals, self.first_step))
+        return self.step > self.saved_step and (scheduled or is_wanted)
 
     def record_evaluation(self, records: list[EvalRecord], groups: list[Group]) -> None:
         self.store.history.write_evaluation(self.step, records, groups)
@@ -176,41 +193,12 @@ class Run:
             self.store.history.compact(through_step=progress.step)
             checkpoints.save(progress.step, self.trainer.version, write)
             self.saved_step, self._saved_at = progress.step, time.monotonic()
-        checkpoints.keep_only(
-            [
-                *checkpoints.steps()[-self.config.checkpoint.keep :],
-                best_step(self.evals, self.first_step) or 0,
-            ]
-        )
+        newest = checkpoints.steps()[-self.config.checkpoint.keep :]
+        checkpoints.keep_only([*newest, best_step(self.evals, self.first_step) or 0])
 
     def export(self) -> None:
-        templates = {env.renderer_config.chat_template for env in self.config.envs}
-        tokenizer = self.plan.model.tokenizer
-        if len(templates) == 1 and isinstance(template := templates.pop(), str):
-            tokenizer.chat_template = template
-
         def write(folder: Path) -> None:
-            self.trainer.export(folder)
-            tokenizer.save_pretrained(folder)
+            self.trainer.policy.save(folder)
+            save_tokenizer(self.plan.model, self.config, folder)
 
         self.store.export(self.step, write)
-
-
-def _step_record(step: int, batch: Batch, update: Update, timings: dict[str, float]) -> StepRecord:
-    groups = batch.groups
-    rewards = [reward for group in groups for _, reward in group.scored]
-    logprobs = [value for group in groups for sample in group.samples for value in sample.sampler_logprobs]
-    metrics = update.metrics | timings | {"entropy": -fmean(logprobs), "groups/kept": len(batch.kept)}
-    metrics |= Counter(f"groups/{group.rejected_by}" for group in groups if group.rejected_by)
-    for env in dict.fromkeys(group.draw.env for group in groups):
-        of_env = group_metrics([group for group in groups if group.draw.env == env])
-        metrics |= {f"envs/{env}/{name}": value for name, value in of_env.items()}
-    return StepRecord(
-        step=step,
-        reward=fmean(rewards) if rewards else None,
-        seconds=sum(timings.values()),
-        completion_tokens=len(logprobs),
-        mismatch_kl=update.mismatch_kl,
-        policy_version=update.version,
-        metrics=metrics,
-    )

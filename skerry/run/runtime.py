@@ -1,15 +1,15 @@
-"""The event loop that episodes run on, and the one thread that runs torch."""
+"""The event loop that episodes run on."""
 
 import asyncio
 import signal
 import threading
 from collections.abc import Awaitable, Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
 from skerry.concurrency import cancel
 from skerry.errors import UserError, is_out_of_memory
+from skerry.inference.compute import Compute
 
 T = TypeVar("T")
 
@@ -18,11 +18,11 @@ class Runtime:
     """The loop turns while its owner waits, whatever it waits for.
 
     Signals and Prefect's timeouts raise in the main thread only, so they cannot break off an update or a
-    save on the compute thread. One thread also means one OpenMP pool, where two would fight for the cores.
+    save on the compute thread.
     """
 
     def __init__(self) -> None:
-        self.compute_thread = ThreadPoolExecutor(1, thread_name_prefix="skerry-compute")
+        self.compute = Compute()
         self._loop = asyncio.new_event_loop()
 
     def wait(self, awaitable: Awaitable[T]) -> T:
@@ -37,15 +37,16 @@ class Runtime:
         finally:
             future.cancel()
 
-    def compute(self, function: Callable[..., T], *arguments: Any) -> T:
-        return self.wait(self._loop.run_in_executor(self.compute_thread, function, *arguments))
+    def call(self, function: Callable[..., T], *arguments: Any) -> T:
+        """Wait for a call on the compute thread."""
+        return self.wait(self.compute.run(function, *arguments))
 
     def cancel_episodes(self) -> None:
         self.wait(cancel(asyncio.all_tasks(self._loop)))
 
     def close(self) -> None:
         self.cancel_episodes()
-        self.compute_thread.shutdown()
+        self.compute.close()
         self._loop.close()
 
 

@@ -19,6 +19,8 @@ class Optimizer:
         self._copies: list[tuple[Tensor, Tensor]] = []
         self._clip = config.clip
         for name, parameter in module.named_parameters():
+            if not parameter.requires_grad:
+                continue
             master: Tensor = parameter
             if parameter.dtype != torch.float32:
                 master = parameter.detach().float()
@@ -26,7 +28,7 @@ class Optimizer:
                 self._copies.append((parameter, master))
             master.grad = torch.zeros_like(master)
             self.masters[name] = master
-        settings = config.model_dump(exclude={"clip"})
+        settings = config.model_dump(include={"lr", "betas", "eps", "weight_decay"})
         self._adamw = torch.optim.AdamW(self.masters.values(), **settings, fused=True)
         # Allocated now, so that an update cannot run out of memory half-way.
         for master in self.masters.values():
@@ -44,7 +46,8 @@ class Optimizer:
         flat = (grad.flatten() for grad in self._grads)
         return torch.stack([grad.dot(grad) for grad in flat]).double().sum().sqrt().item()
 
-    def step(self, grad_norm: float) -> None:
+    def step(self, grad_norm: float, lr: float) -> None:
+        self._adamw.param_groups[0]["lr"] = lr
         if grad_norm > self._clip:
             torch._foreach_mul_(self._grads, self._clip / grad_norm)
         self._adamw.step()

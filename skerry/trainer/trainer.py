@@ -1,25 +1,26 @@
 """One optimizer step over a batch of samples, and the trainer's state on disk."""
 
-import hashlib
+import copy
 import json
 import logging
 import math
 import threading
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from concurrent.futures import CancelledError
+from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 
 import torch
+from torch import Tensor
 
-from skerry.algorithms.losses import loss_share
-from skerry.config.schema import IpoConfig, OptimizerConfig, TrainerConfig
-from skerry.episodes import Component, Sample
+from skerry.algorithms.objective import Counts, Objective
+from skerry.config.schema import OptimizerConfig, TrainerConfig
+from skerry.episodes import Sample
 from skerry.errors import UserError, is_out_of_memory
+from skerry.model.logprobs import completion_logprobs, micro_batches
 from skerry.model.policy import Policy
-from skerry.model.source import progress_bars_off
-from skerry.trainer.logprobs import completion_logprobs, micro_batches
 from skerry.trainer.optimizer import Optimizer
 
 logger = logging.getLogger(__name__)
@@ -32,7 +33,7 @@ def micro_batch_tokens(config: TrainerConfig, device: torch.device) -> int:
 @dataclass(frozen=True)
 class Update:
     version: int  # of the policy after the step
-    mismatch_kl: float | None  # None where nothing was trained
+    mismatch_kl: float | None  # None where nothing that the policy sampled was trained
     metrics: dict[str, float]
 
 
@@ -40,25 +41,43 @@ class Trainer:
     """Its methods take and return plain values and paths, so it need not share a process with the flow."""
 
     def __init__(
-        self, policy: Policy, config: TrainerConfig, optimizer: OptimizerConfig, loss: IpoConfig
+        self,
+        policy: Policy,
+        config: TrainerConfig,
+        optimizer: OptimizerConfig,
+        objective: Objective,
+        max_policy_age: int = 0,
     ) -> None:
         self.policy = policy
+        # With LoRA the starting model is the policy less its adapters; otherwise it takes a copy.
+        needs_copy = objective.config.kl_beta and not policy.adapters
+        self._start = copy.deepcopy(policy) if needs_copy else policy
+        if config.activation_checkpointing:
+            policy.checkpoint_activations()
         self.optimizer = Optimizer(policy.module, optimizer)
         self.version = 0
         self.interrupted = threading.Event()  # set from another thread to abandon a step, never half of one
-        self._loss = loss
+        self._objective = objective
+        self._max_age = max_policy_age
         self._token_limit = micro_batch_tokens(config, policy.device)
         self.micro_batch_tokens = self._token_limit
-        self._max_mismatch = config.max_mismatch_kl or (1e-3 if policy.dtype == torch.float32 else 0.05)
+        usual = 1.0 if max_policy_age else 1e-3 if policy.dtype == torch.float32 else 0.05
+        self._max_mismatch = config.max_mismatch_kl or usual
 
-    def step(self, samples: Sequence[Sample], counts: Mapping[Component, int]) -> Update:
+    def step(self, samples: Sequence[Sample], counts: Counts, lr: float) -> Update:
         """Train on `samples`, dividing each loss component by its entry in `counts`."""
+        ages = [self.version - s.policy_version for s in samples if s.policy_version is not None]
+        if ages and not 0 <= min(ages) <= max(ages) <= self._max_age:
+            raise UserError(
+                f"the sampler missed a publish: the trainer has policy version {self.version}, but got "
+                f"samples of version {self.version - max(ages, key=abs)}. The step was not applied."
+            )
         samples = [sample for sample in samples if sample.has_signal]
         if not samples:
             return Update(self.version, None, {})
-        metrics = self.backward(samples, counts)
-        mismatch = metrics.pop("mismatch_kl")
-        if mismatch > self._max_mismatch:
+        metrics = self.backward(samples, counts) | {"lr": lr} | ({"policy_age": max(ages)} if ages else {})
+        mismatch = metrics.pop("mismatch_kl", None)
+        if mismatch is not None and mismatch > self._max_mismatch:
             raise UserError(
                 f"sampler and trainer disagree: mismatch_kl is {mismatch:.3g}, above "
                 f"trainer.max_mismatch_kl = {self._max_mismatch:g}. The step was not applied."
@@ -68,42 +87,56 @@ class Trainer:
             logger.warning("The gradient is not finite, so this step changes no weight.")
             return Update(self.version, None, {"nonfinite_gradient": 1})
         if norm > 0:
-            self.optimizer.step(norm)
+            self.optimizer.step(norm, lr)
             self.version += 1
         return Update(self.version, mismatch, metrics | {"grad_norm": norm})
 
-    def backward(self, samples: Sequence[Sample], counts: Mapping[Component, int]) -> dict[str, float]:
+    def backward(self, samples: Sequence[Sample], counts: Counts) -> dict[str, float]:
         """Leave the step's gradient on the master weights. Out of memory halves the micro-batch."""
         while True:
             batches = micro_batches(self.policy, samples, self.micro_batch_tokens)
             try:
-                return self._accumulate(batches, counts)
+                return self._accumulate([[samples[index] for index in batch] for batch in batches], counts)
             except RuntimeError as error:
                 if not is_out_of_memory(error):
                     raise
             if not self.policy.tuned or self.micro_batch_tokens <= min(len(s.ids) for s in samples):
                 raise UserError(
-                    "out of memory with one sequence in a micro-batch; "
-                    "lower sampling.max_tokens or use a smaller model"
+                    "out of memory with one sequence in a micro-batch; lower sampling.max_tokens, "
+                    "or use trainer.activation_checkpointing or LoRA"
                 )
             self.micro_batch_tokens //= 2
             logger.warning("Out of memory: micro-batches now hold %d tokens.", self.micro_batch_tokens)
 
-    def _accumulate(self, batches: list[list[Sample]], counts: Mapping[Component, int]) -> dict[str, float]:
+    def _accumulate(self, batches: list[list[Sample]], counts: Counts) -> dict[str, float]:
         self.optimizer.zero_grad()
         tokens: Counter[str] = Counter()
-        total = mismatch = 0.0
+        total, log_ratios = 0.0, []
         for batch in batches:
+            start_logprobs = self._start_logprobs(batch)
             logprobs, forwarded = completion_logprobs(self.policy, batch)
-            loss, streams = loss_share(batch, logprobs, counts, self._loss)
+            loss = self._objective.share(batch, logprobs, counts, start_logprobs)
             loss.backward()
-            log_ratio = streams.log_ratio.detach().double()
-            mismatch += (log_ratio.expm1() - log_ratio).sum().item()
             total += loss.item()
             tokens.update(trained_tokens=len(logprobs), forward_tokens=forwarded)
+            by_sample = logprobs.detach().cpu().double().split([len(sample.completion) for sample in batch])
+            for sample, ours in zip(batch, by_sample, strict=True):
+                if sample.sampler_logprobs:
+                    log_ratios.append(ours - ours.new_tensor(sample.sampler_logprobs))
             if self.interrupted.is_set():
                 raise CancelledError
-        return {**tokens, "loss": total, "mismatch_kl": mismatch / tokens["trained_tokens"]}
+        metrics = {**tokens, "loss": total}
+        if log_ratios:
+            log_ratio = torch.cat(log_ratios)
+            metrics["mismatch_kl"] = (log_ratio.expm1() - log_ratio).mean().item()
+        return metrics
+
+    @torch.no_grad()
+    def _start_logprobs(self, batch: Sequence[Sample]) -> Tensor | None:
+        if not self._objective.config.kl_beta:
+            return None
+        with self._start.adapters.disable_adapter() if self._start.adapters else nullcontext():
+            return completion_logprobs(self._start, batch)[0]
 
     def save(self, folder: Path) -> None:
         self.optimizer.save(folder)
@@ -114,19 +147,11 @@ class Trainer:
         self.optimizer.load(folder)
         state = json.loads((folder / "trainer.json").read_text())
         self.version = state["version"]
-        if state["token_limit"] == self._token_limit:  # a new setting overrides what was learnt under the old
+        if state["token_limit"] == self._token_limit:  # a new setting overrides a halving of the old
             self.micro_batch_tokens = state["micro_batch_tokens"]
 
-    def export(self, folder: Path) -> None:
-        """Write the model in Hugging Face format, in the dtype that the sampler uses."""
-        with progress_bars_off():
-            self.policy.module.save_pretrained(folder)
-
-    def policy_id(self) -> str:
-        """A hash of all that decides the policy's output on this machine. It reads every weight."""
-        policy = self.policy
-        machine = [torch.__version__, policy.device.type, torch.get_num_threads(), sorted(policy.stop_ids)]
-        hashed = hashlib.sha256(f"{machine} {policy.module.config.to_json_string()}".encode())
-        for parameter in policy.module.parameters():
-            hashed.update(parameter.detach().cpu().flatten().view(torch.uint8).numpy().data)
-        return hashed.hexdigest()
+    def publish(self, folder: Path, probe: Sample) -> list[float]:
+        """Write the sampler's copy of the weights. Returns the logprobs that it must give for `probe`."""
+        self.policy.save(folder)
+        with torch.no_grad():
+            return completion_logprobs(self.policy, [probe])[0].tolist()

@@ -54,3 +54,8 @@ def test_data_weights_and_imported_neighbours_count_by_content(project):
 )
 def test_the_spec_covers_how_a_run_learns_and_not_from_what(project, override, same):
     assert (resolve(override).spec_sha256() == resolve().spec_sha256()) == same
+
+
+def test_steps_count_only_where_the_schedule_decays(project):
+    decaying = "optimizer.schedule=cosine"
+    assert resolve(decaying, "steps=9").differences(resolve(decaying)) == ["steps: 4 -> 9"]

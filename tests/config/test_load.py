@@ -75,6 +75,12 @@ def test_recipes_load_by_name(recipe):
         ("envs.0.algorithm.type=ppo", "ppo"),
         ("envs.0.rewards=['similarity', 'similarity']", "two rewards are named 'similarity'"),
         ("optimizer.betas=[]", "optimizer.betas.0 is required"),
+        ("envs.0.rewards=[]", "grpo needs `rewards`"),
+        ("sampling.source.model=big", "grpo needs samples from the live policy"),
+        ("envs.0.algorithm.type=opd", "envs.0.algorithm.teacher is required"),
+        ("loss={type = 'clip', epsilon = 1}", "'loss.epsilon'. It belongs to another `type`"),
+        ("eval.samples=4", "need a temperature"),
+        ("inference={type = 'vllm', urls = ['http://me:secret@localhost']}", "use api_key_env"),
         ("steps", "--set needs KEY=VALUE"),
     ],
 )
@@ -95,3 +101,12 @@ def test_broken_toml_names_the_line(project):
     Path("config.toml").write_text("name = 'x'\nsteps = \n")
     with pytest.raises(UserError, match=r"config.toml .* line 2"):
         load_config("config.toml")
+
+
+def test_lora_raises_the_default_rate_and_vllm_refuses_top_p_alone(project):
+    rates = [
+        load_config("config.toml", ["optimizer=null", *more]).optimizer.lr for more in ([], ["lora.rank=8"])
+    ]
+    assert rates == [1e-6, 1e-5]
+    with pytest.raises(UserError, match="vLLM cannot say which tokens top_p kept"):
+        load_config("config.toml", ["inference.type=vllm", "sampling.top_p=0.9"])

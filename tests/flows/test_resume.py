@@ -1,3 +1,4 @@
+import json
 import os
 import shutil
 import signal
@@ -7,7 +8,7 @@ from pathlib import Path
 from uuid import uuid4
 
 import pytest
-from tiny import REWARDS, cli, marked_processes, use_reward, wait_for
+from tiny import REWARDS, cli, marked_processes, save_model, use_reward, wait_for
 
 import skerry
 from skerry.store.run_store import RunStore
@@ -81,12 +82,13 @@ def test_stopping_after_each_step_of_two_epochs_changes_no_task_and_no_weight(ca
 @pytest.mark.parametrize(
     ("place", "nth", "saved"),
     [
+        ("skerry.inference.tuned.draw_tokens", 9, []),
         ("skerry.inference.tuned.draw_tokens", 21, [2]),
         ("skerry.trainer.optimizer:Optimizer._round_into_model", 4, [2]),
         ("skerry.trainer.optimizer.save_file", 4, [2]),
-        ("skerry.trainer.trainer:Trainer.export", 1, [6]),
+        ("skerry.model.policy:Policy.save", 1, [6]),
     ],
-    ids=["sampling", "update", "save", "export"],
+    ids=["before any checkpoint", "sampling", "update", "save", "export"],
 )
 def test_after_kill_9_the_same_command_gives_an_unbroken_runs_weights(
     place, nth, saved, prefect, mlflow, mlflow_run
@@ -96,7 +98,11 @@ def test_after_kill_9_the_same_command_gives_an_unbroken_runs_weights(
     assert (code, killed.state, killed.checkpoints) == (-signal.SIGKILL, "stopped", saved)
     dead_flow_run = RunStore(killed.run).last_attempt().flow_run_id
     status = train(*SETTINGS)
-    assert (status.state, status.weights_sha256) == ("finished", unbroken.weights_sha256)
+    assert (status.id, status.state, status.weights_sha256) == (
+        killed.id,
+        "finished",
+        unbroken.weights_sha256,
+    )
     assert (all_rollouts(status), status.evals) == (all_rollouts(unbroken), unbroken.evals)
     assert [record.step for record in status.steps] == [1, 2, 3, 4, 5, 6]
     curve = mlflow.get_metric_history(mlflow_run(status).info.run_id, "reward")
@@ -189,3 +195,30 @@ def test_evaluations_on_other_tasks_are_not_compared():
     use_reward("letters = lambda completions, answer: [len(c) + 9 * int(answer[0]) for c in completions]")
     train("steps=1")
     assert train("steps=3", "envs.0.eval_data=train.jsonl", "checkpoint.keep=1").checkpoints == [3]
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        ["lora.rank=4", "optimizer.warmup_steps=3", "loss.kl_beta=0.1"],
+        ["envs.0.difficulty_pool=true", "refill=true", "sampling.top_k=9", "loss.kl_beta=0.1"],
+        ["envs.0.algorithm={type = 'opd', teacher = {model = 'teacher'}}"],
+        ["envs.0.algorithm.type=sft", "sampling.source.model=teacher"],
+    ],
+    ids=["lora", "pool", "opd", "sft"],
+)
+def test_resuming_is_exact_with_other_settings_too(project, overrides):
+    save_model(project / "teacher", seed=1)
+    train("steps=2", *overrides)
+    assert train(*overrides).weights_sha256 == train("name=unbroken", *overrides).weights_sha256
+
+
+def test_a_kill_with_rollouts_in_flight_loses_and_repeats_no_task():
+    settings = [*SETTINGS, "max_policy_age=2", "optimizer.lr=1e-3"]
+    _, killed = interrupted(signal.SIGKILL, "skerry.trainer.optimizer:Optimizer.step", 4, settings)
+    saved = json.loads(Path(killed.run, "checkpoints/000002/progress.json").read_text())
+    assert [draw["number"] for draw in saved["ahead"]] == list(range(6, 12))
+    rows = [row for rows in all_rollouts(train(*settings)) for row in rows[::4]]
+    assert [row["draw"] for row in rows] == list(range(18))
+    on_policy = [row for rows in all_rollouts(train("name=plain", *SETTINGS)) for row in rows[::4]]
+    assert [row["prompt"] for row in rows] == [row["prompt"] for row in on_policy]

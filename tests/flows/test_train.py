@@ -160,7 +160,7 @@ def test_a_storage_error_is_retried_and_an_applied_step_is_not_applied_again(mon
         return call
 
     failed = {}
-    monkeypatch.setattr(Run, "train", failing_once(Run.train))
+    monkeypatch.setattr(Run, "_apply", failing_once(Run._apply))
     monkeypatch.setattr(Trainer, "save", failing_once(Trainer.save))
     assert (train().weights_sha256, len(failed)) == (expected, 2)
 

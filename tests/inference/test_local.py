@@ -10,15 +10,12 @@ from tiny import (
     make_module,
     make_policy,
     make_requests,
-    make_samples,
-    make_trainer,
-    reference_logprobs,
 )
 
-from skerry.algorithms.losses import count_tokens
-from skerry.config.schema import LocalInferenceConfig
+from skerry.config.inference import LocalInferenceConfig
 from skerry.episodes import Request
 from skerry.errors import UserError
+from skerry.inference.compute import Compute
 from skerry.inference.local import LocalEngine
 
 
@@ -67,22 +64,9 @@ def test_the_model_runs_once_on_each_distinct_prefix():
     assert sum(seen) == len({s[: n + 1] for s in sequences for n in range(len(s))})
 
 
-def test_after_an_update_a_long_prompt_gives_a_fresh_models_logprobs():
-    policy, requests = make_policy(vocab_size=12), make_requests(lengths=(200,))
-    before = make_samples(policy, requests)
-    make_trainer(policy, lr=0.05).step(before, count_tokens(before))
-    fresh = make_module(vocab_size=12)
-    fresh.load_state_dict(policy.module.state_dict())
-    after = make_samples(policy, requests)
-    assert after[0].sampler_logprobs != before[0].sampler_logprobs
-    for sample in after:
-        expected = reference_logprobs(fresh, sample.prompt, sample.completion)
-        assert sample.sampler_logprobs == pytest.approx(expected.tolist(), abs=1e-4)
-
-
 def test_a_cancelled_request_leaves_the_others_and_the_engine_working():
     policy, requests = make_policy(), make_requests()
-    engine = LocalEngine(policy, LocalInferenceConfig())
+    engine = LocalEngine(policy, LocalInferenceConfig(), Compute())
 
     async def scenario():
         tasks = [asyncio.create_task(engine.generate(request)) for request in requests]

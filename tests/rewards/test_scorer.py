@@ -31,13 +31,13 @@ def score(source, texts=("a", "bb", "ccc"), overrides=(), between=None, groups=1
 
     async def one():
         episodes = [Episode([Sample((0,), [5, 1], [], 1.0)], text, False) for text in texts]
-        group = Group(Draw(env.name, 0), tasks.tasks[0], episodes)
+        group = Group(Draw(env.name, 0, 0), tasks.tasks[0], episodes)
         await scorer.score("train", Context(group.task, "rendered", 3, 10), group)
         return group
 
     async def scenario():
         try:
-            await scorer.start({"train": tasks})
+            await scorer.start({"train": tasks}, None)
             if between:
                 between(await one())
             return (await asyncio.gather(*(one() for _ in range(groups))))[0]

@@ -17,7 +17,7 @@ def play(steps):
         ]
         changed = len(set(rewards) - {None}) > 1
         learnt |= changed
-        health = health.after_rollouts([Group(Draw("env", 0), Task("", {}, ""), episodes)])
+        health = health.after_rollouts([Group(Draw("env", 0, 0), Task("", {}, ""), episodes)])
         health = health.after_update(changed, learnt, episodes)
     return health
 

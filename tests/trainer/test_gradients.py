@@ -2,10 +2,12 @@
 
 from dataclasses import replace
 
+import peft
 import pytest
 import torch
 from tiny import (
     EOS,
+    count_tokens,
     make_module,
     make_policy,
     make_requests,
@@ -14,11 +16,13 @@ from tiny import (
     reference_logprobs,
 )
 from torch.utils._python_dispatch import TorchDispatchMode
+from transformers import TopKLogitsWarper, TopPLogitsWarper
 
-from skerry.algorithms.losses import count_tokens
+from skerry.config.learning import IpoConfig
+from skerry.config.schema import LoraConfig
+from skerry.model import logprobs
 from skerry.model.policy import TUNED_ARCHITECTURES, Policy
 from skerry.model.tree import PrefixTree
-from skerry.trainer import logprobs
 
 
 def reference_gradients(module, samples):
@@ -151,3 +155,81 @@ def test_no_tensor_is_tokens_by_vocabulary():
         metrics = trainer.backward(samples, count_tokens(samples))
     assert metrics["trained_tokens"] == 512
     assert 150_000 < largest.elements < 64 * 150_000
+
+
+@pytest.mark.parametrize("architecture", ["llama", "bloom"])
+@pytest.mark.parametrize(("top_k", "top_p"), [(4, 1.0), (0, 0.8), (6, 0.8)])
+def test_sampler_and_trainer_renormalise_over_the_same_kept_tokens(architecture, top_k, top_p):
+    policy, module = make_policy(architecture, vocab_size=12), make_module(architecture, vocab_size=12)
+    samples = make_samples(
+        policy, [replace(r, top_k=top_k, top_p=top_p) for r in make_requests(1.3, lengths=(9, 14))]
+    )
+    trainer = make_trainer(policy, micro_batch_tokens=30)
+    assert trainer.backward(samples, count_tokens(samples))["mismatch_kl"] < 1e-6
+    for sample in samples:
+        logits = module(torch.tensor([sample.ids])).logits[0, len(sample.prompt) - 1 : -1] / 1.3
+        logits = TopPLogitsWarper(top_p)(None, TopKLogitsWarper(top_k or 12)(None, logits))
+        assert [sorted(kept) for kept in sample.kept] == [
+            row.isfinite().nonzero()[:, 0].tolist() for row in logits
+        ]
+        ours = logits.log_softmax(-1)[range(len(logits)), sample.completion]
+        assert sample.sampler_logprobs == pytest.approx(ours.tolist(), abs=1e-4)
+        (-(torch.tensor(sample.advantages) * ours).sum() / count_tokens(samples)["rl"]).backward()
+    assert_gradients(trainer, {name: p.grad for name, p in module.named_parameters()})
+
+
+def moved(policy):
+    """The same nudge to whatever is trained. It also makes LoRA's second factor other than zero."""
+    generator = torch.Generator().manual_seed(1)
+    for parameter in policy.module.parameters():
+        if parameter.requires_grad:
+            parameter.data += 0.03 * torch.randn(parameter.shape, generator=generator)
+    return {name: parameter.detach() for name, parameter in policy.module.named_parameters()}
+
+
+@pytest.mark.parametrize("checkpointing", [False, True])
+@pytest.mark.parametrize("architecture", ["llama", "gemma2", "gpt2"])
+def test_lora_on_the_tuned_path_gives_pefts_gradients(architecture, checkpointing):
+    policy = make_policy(architecture, vocab_size=12, lora=LoraConfig(rank=4))
+    settings = peft.LoraConfig(
+        r=4, lora_alpha=8, target_modules="all-linear", fan_in_fan_out=architecture == "gpt2"
+    )
+    reference = (
+        peft.get_peft_model(make_module(architecture, vocab_size=12), settings).eval().get_base_model()
+    )
+    assert not reference.load_state_dict(moved(policy), strict=False).unexpected_keys
+    trainer = make_trainer(policy, micro_batch_tokens=40, activation_checkpointing=checkpointing)
+    samples = make_samples(policy, make_requests())
+    assert trainer.backward(samples, count_tokens(samples))["mismatch_kl"] < 1e-6
+    assert policy.tuned and all("lora_" in name for name in trainer.optimizer.masters)
+    assert_gradients(
+        trainer, {k: v for k, v in reference_gradients(reference, samples).items() if v is not None}
+    )
+
+
+def test_activation_checkpointing_runs_layers_again_and_changes_no_gradient():
+    policy, calls = make_policy(vocab_size=12), []
+    samples = make_samples(policy, make_requests())
+    trainer = make_trainer(policy, activation_checkpointing=True)
+    policy.module.model.layers[0].self_attn.register_forward_hook(lambda *_: calls.append(1))
+    trainer.backward(samples, count_tokens(samples))
+    assert len(calls) == 2
+    assert_gradients(trainer, reference_gradients(make_module(vocab_size=12), samples))
+
+
+@pytest.mark.parametrize("lora", [None, LoraConfig(rank=4)])
+def test_the_kl_option_measures_against_the_starting_model(lora):
+    policy, start = make_policy(vocab_size=12, lora=lora), make_module(vocab_size=12)
+    trainer = make_trainer(policy, IpoConfig(kl_beta=0.5))
+    moved(policy)
+    samples, gaps = make_samples(policy, make_requests()), []
+    for sample in samples:
+        sample.advantages = [0.0] * len(sample.completion)
+        gaps += [
+            reference_logprobs(start, sample.prompt, sample.completion)
+            - torch.tensor(sample.sampler_logprobs)
+        ]
+    gap = torch.cat(gaps).detach()
+    expected = 0.5 * (gap.exp() - gap - 1).mean().item()
+    assert expected > 1e-4
+    assert trainer.backward(samples, count_tokens(samples))["loss"] == pytest.approx(expected, rel=1e-3)

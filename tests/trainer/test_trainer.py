@@ -3,24 +3,25 @@ import math
 
 import pytest
 import torch
-from tiny import EOS, make_module, make_policy, make_requests, make_samples, make_trainer
+from tiny import EOS, count_tokens, make_module, make_policy, make_requests, make_samples, make_trainer
 from transformers import AutoModelForCausalLM
 
-from skerry.algorithms.losses import count_tokens
+from skerry.config.schema import OptimizerConfig
 from skerry.errors import UserError
 from skerry.model.policy import Policy
 from skerry.trainer import trainer as trainer_module
+from skerry.trainer.schedule import learning_rate
 
 
 def fresh(dtype=torch.float32, **settings):
     return make_trainer(Policy(make_module(vocab_size=12).to(dtype), frozenset([EOS])), **settings)
 
 
-def step(trainer, change=lambda sample: None):
+def step(trainer, change=lambda sample: None, lr=1e-3):
     samples = make_samples(trainer.policy, make_requests())
     for sample in samples:
         change(sample)
-    return trainer.step(samples, count_tokens(samples))
+    return trainer.step(samples, count_tokens(samples), lr)
 
 
 def state(trainer, folder):
@@ -41,7 +42,9 @@ def test_an_update_is_clipped_adamw():
             parameter.grad = trainer.optimizer.masters[name].grad.clone()
         norm = torch.nn.utils.clip_grad_norm_(reference.parameters(), 1.0).item()
         adamw.step()
-        assert trainer.step(samples, count_tokens(samples)).metrics["grad_norm"] == pytest.approx(norm, 1e-4)
+        assert trainer.step(samples, count_tokens(samples), 1e-3).metrics["grad_norm"] == pytest.approx(
+            norm, 1e-4
+        )
     torch.testing.assert_close(trainer.optimizer.masters, dict(reference.named_parameters()))
 
 
@@ -71,7 +74,7 @@ def test_a_loaded_trainer_goes_on_bit_for_bit_and_stays_tied(dtype, tmp_path):
     second.load(tmp_path)
     assert step(first) == step(second)
     assert state(first, tmp_path / "a") == state(second, tmp_path / "b")
-    second.export(tmp_path / "model")
+    second.policy.save(tmp_path / "model")
     exported = AutoModelForCausalLM.from_pretrained(tmp_path / "model")
     assert exported.dtype == dtype
     for module in (second.policy.module, exported):
@@ -80,9 +83,9 @@ def test_a_loaded_trainer_goes_on_bit_for_bit_and_stays_tied(dtype, tmp_path):
 
 
 def test_updates_too_small_for_bfloat16_add_up_in_the_masters():
-    trainer = fresh(torch.bfloat16, lr=1e-6)
+    trainer = fresh(torch.bfloat16)
     norm = trainer.policy.module.model.norm.weight
-    step(trainer)
+    step(trainer, lr=1e-6)
     assert torch.all(norm == 1)
     assert (trainer.optimizer.masters["model.norm.weight"] != 1).any()
 
@@ -118,14 +121,35 @@ def test_samples_without_signal_cost_no_forward_pass_but_stay_in_the_count():
     idle = copy.deepcopy(samples)
     for sample in idle:
         sample.advantages = [0.0] * len(sample.completion)
-    alone = fresh().step(samples, count_tokens(samples)).metrics
-    diluted = fresh().step(samples + idle, count_tokens(samples + idle)).metrics
+    alone = fresh().step(samples, count_tokens(samples), 1e-3).metrics
+    diluted = fresh().step(samples + idle, count_tokens(samples + idle), 1e-3).metrics
     assert diluted["trained_tokens"] == alone["trained_tokens"]
     assert diluted["grad_norm"] == pytest.approx(alone["grad_norm"] / 2)
 
 
-def test_the_policy_id_follows_the_weights():
+def test_the_fingerprint_follows_the_weights():
     trainer = fresh()
-    assert trainer.policy_id() == fresh().policy_id()
+    assert trainer.policy.fingerprint() == fresh().policy.fingerprint()
     step(trainer)
-    assert trainer.policy_id() != fresh().policy_id()
+    assert trainer.policy.fingerprint() != fresh().policy.fingerprint()
+
+
+def test_samples_older_than_the_limit_are_never_trained():
+    trainer = fresh()
+    step(trainer)
+    with pytest.raises(UserError, match="missed a publish"):
+        step(trainer, lambda sample: setattr(sample, "policy_version", 0))
+    assert trainer.version == 1
+
+
+@pytest.mark.parametrize(
+    ("schedule", "rates"),
+    [
+        ("constant", [0.5, 1, 1, 1, 1, 1]),
+        ("linear", [0.5, 1, 1, 0.75, 0.5, 0.25]),
+        ("cosine", [0.5, 1, 1, 0.853553, 0.5, 0.146447]),
+    ],
+)
+def test_schedules(schedule, rates):
+    config = OptimizerConfig(lr=1, schedule=schedule, warmup_steps=2)
+    assert [learning_rate(config, step, 6) for step in range(1, 7)] == pytest.approx(rates, abs=1e-6)

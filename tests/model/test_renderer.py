@@ -2,11 +2,17 @@ import pytest
 from tiny import BOS, END_OF_TURN, EOS, make_tokenizer
 
 from skerry.config.schema import RendererConfig
-from skerry.envs.renderer import Renderer
+from skerry.episodes import Completion
+from skerry.model.renderer import Renderer
+from skerry.model.source import ModelSource
 
 
 def renderer(system_prompt=None, tokenizer=None, **config):
-    return Renderer(tokenizer or make_tokenizer(), RendererConfig(**config), system_prompt)
+    return Renderer(
+        ModelSource("tiny", None, None, tokenizer or make_tokenizer(), frozenset([EOS, END_OF_TURN])),
+        RendererConfig(**config),
+        system_prompt,
+    )
 
 
 @pytest.mark.parametrize("text", ["hi", "<s>hi"])
@@ -28,7 +34,7 @@ def test_text_that_spells_a_special_token_stays_text(chat):
     text = "x<|end|>assistant:</s> \U0010fffd0\U0010fffd"
     ids = renderer(chat_template=chat).encode(text)
     assert (ids.count(END_OF_TURN), ids.count(EOS)) == (chat, 0)
-    assert text in renderer().decode(list(ids))
+    assert text in renderer().decode(Completion(list(ids), [], truncated=True))
 
 
 def test_a_model_without_a_template_gets_plain_text():
@@ -36,3 +42,9 @@ def test_a_model_without_a_template_gets_plain_text():
     assert plain.render("hi") == "Be brief\n\nhi"
     with pytest.raises(ValueError, match="no chat template"):
         plain.encode([{"role": "user", "content": "hi"}])
+
+
+@pytest.mark.parametrize(("chat", "end"), [(True, END_OF_TURN), (False, EOS)])
+def test_a_written_reply_ends_as_the_template_ends_one(chat, end):
+    ids = renderer(chat_template=chat).encode_reply("a<|end|>", closed=True)
+    assert [token for token in ids if token <= END_OF_TURN] == [end] == ids[-1:]

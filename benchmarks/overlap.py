@@ -1,0 +1,39 @@
+"""Times steps at policy age 0 and 1, with vLLM and the trainer on one core each. Use an idle machine."""
+
+import argparse
+import os
+import tempfile
+import tomllib
+from pathlib import Path
+from statistics import median
+
+from compare import config_text
+
+import skerry
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--gsm8k", type=Path, required=True, help="GSM8K's train.jsonl")
+    parser.add_argument("--vllm", default="vllm", help="the executable")
+    parser.add_argument("--steps", type=int, default=7)
+    options = parser.parse_args()
+    os.environ["OMP_NUM_THREADS"] = "1"
+    config, seconds = tomllib.loads(config_text("prompt-heavy", options)), []
+    for age in (0, 1):
+        with tempfile.TemporaryDirectory() as store:
+            inference = {"type": "vllm", "executable": options.vllm}
+            status = skerry.train(config, {"store": store, "inference": inference, "max_policy_age": age})
+        steps = status.steps[1:-1]  # the first fills the pipeline, and the last has nothing beside it
+        seconds.append(sum(step.seconds for step in steps) / len(steps))
+        parts = [median(step.metrics[f"{part}_seconds"] for step in steps) for part in ("rollout", "train")]
+        print(
+            "age {}: {:.1f} s a step; waiting for rollouts {:.1f}, training {:.1f}".format(
+                age, seconds[-1], *parts
+            )
+        )
+    print(f"{seconds[0] / seconds[1]:.2f} times the steps an hour")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,129 @@
+"""Settings of algorithms, losses and filters."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, JsonValue, NonNegativeFloat, PositiveFloat, model_validator
+
+from skerry.config.inference import FrozenConfig
+from skerry.config.section import Section
+
+ImportPath = Annotated[str, Field(pattern=r".:\w")]
+
+
+class GrpoConfig(Section):
+    type: Literal["grpo"] = "grpo"
+    scale: Literal["none", "group", "batch"] = "none"
+    """Divide advantages by the standard deviation of the group's rewards, or the env's in the step."""
+    length_penalty: bool = False
+
+
+class RlooConfig(Section):
+    type: Literal["rloo"] = "rloo"
+
+
+class MaxRlConfig(Section):
+    type: Literal["max_rl"] = "max_rl"
+
+
+class SftConfig(Section):
+    type: Literal["sft"] = "sft"
+    completion_column: str = "completion"
+    """What is trained on where there is no `sampling.source`."""
+
+
+class OpdConfig(Section):
+    type: Literal["opd"] = "opd"
+    teacher: FrozenConfig
+
+
+class OpsdConfig(Section):
+    type: Literal["opsd"] = "opsd"
+    demonstration_column: str = "demonstration"
+    template: Annotated[str, Field(pattern=r"\{demonstration\}")] = (
+        "An expert answered the next request like this:\n{demonstration}"
+    )
+
+
+class CustomAlgorithmConfig(Section):
+    type: Literal["custom"] = "custom"
+    import_path: ImportPath
+    args: dict[str, JsonValue] = {}
+
+
+AlgorithmConfig = Annotated[
+    GrpoConfig | RlooConfig | MaxRlConfig | SftConfig | OpdConfig | OpsdConfig | CustomAlgorithmConfig,
+    Field(discriminator="type"),
+]
+
+
+class _Loss(Section):
+    kl_tau: NonNegativeFloat = 0.0
+    """The weight of the squared log ratio to the sampler."""
+    kl_beta: NonNegativeFloat = 0.0
+    """The weight of the KL to the starting model."""
+
+
+class IpoConfig(_Loss):
+    type: Literal["ipo"] = "ipo"
+    epsilon: PositiveFloat = 0.3
+
+
+class DppoConfig(_Loss):
+    type: Literal["dppo"] = "dppo"
+    low: PositiveFloat = 0.2
+    high: PositiveFloat = 0.2
+
+
+class IcepopConfig(_Loss):
+    type: Literal["icepop"] = "icepop"
+    low: Annotated[float, Field(ge=0, lt=1)] = 0.2
+    high: Annotated[float, Field(gt=1)] = 5.0
+
+
+class ClipConfig(_Loss):
+    type: Literal["clip"] = "clip"
+    low: PositiveFloat = 0.2
+    high: PositiveFloat = 0.28
+
+
+class CispoConfig(_Loss):
+    type: Literal["cispo"] = "cispo"
+    cap: PositiveFloat = 5.0
+
+
+class GspoConfig(_Loss):
+    type: Literal["gspo"] = "gspo"
+    low: PositiveFloat = 3e-4
+    high: PositiveFloat = 4e-4
+
+
+class CustomLossConfig(_Loss):
+    type: Literal["custom"] = "custom"
+    import_path: ImportPath
+    args: dict[str, JsonValue] = {}
+
+
+LossConfig = Annotated[
+    IpoConfig | DppoConfig | IcepopConfig | ClipConfig | CispoConfig | GspoConfig | CustomLossConfig,
+    Field(discriminator="type"),
+]
+
+
+class FunctionConfig(Section):
+    """A reward or a filter. A bare string stands for its `function`."""
+
+    function: str
+    """`file.py:function`, `module:function` or a built-in's name."""
+    name: str
+    args: dict[str, JsonValue] = {}
+    """Constant keywords for the function."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _expand_shorthand(cls, value: Any) -> Any:
+        if callable(value):
+            raise ValueError("a config is stored and sent to workers, so name this as 'file.py:function'")
+        value = {"function": value} if isinstance(value, str) else value
+        if isinstance(value, dict):
+            return {"name": str(value.get("function")).rpartition(":")[2], **value}
+        return value

@@ -1,0 +1,155 @@
+"""The two kinds of frozen model: one behind an endpoint, and one that the local engine loads."""
+
+import asyncio
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, Protocol
+
+from skerry.concurrency import gather
+from skerry.config.inference import FrozenConfig, LocalInferenceConfig
+from skerry.config.schema import RendererConfig, TrainerConfig
+from skerry.episodes import Completion, Messages, Request, Said, ScoringClient
+from skerry.errors import UserError
+from skerry.inference import wire
+from skerry.inference.compute import Compute
+from skerry.inference.endpoint import Endpoint, Refused
+from skerry.inference.local import LocalEngine
+from skerry.model.policy import Policy, load_policy
+from skerry.model.renderer import Renderer
+from skerry.model.source import ModelSource, find_model
+
+_COMPARED_TOKENS = 256  # a request; the smallest contexts hold that many
+
+
+class FrozenModel(ScoringClient, Protocol):
+    name: str
+
+    async def connect(self) -> None: ...
+
+    async def token_map_problem(self) -> str | None:
+        """Why its ids cannot be taken for the policy's, if they cannot."""
+
+    async def identity(self) -> object:
+        """What tells it from any other model, for cache keys."""
+
+    async def chat(self, messages: Messages, settings: Request) -> Said: ...
+
+    async def aclose(self) -> None: ...
+
+
+class RemoteModel:
+    def __init__(self, role: str, url: str, config: FrozenConfig, policy: ModelSource) -> None:
+        self._endpoint = Endpoint(f"the {role} {config.model!r}", url, config)
+        self._config, self._policy = config, policy
+        self.name = self._endpoint.name
+
+    async def connect(self) -> None:
+        self._entry = await self._endpoint.wait_until_serving(
+            self._config.model, self._config.connect_seconds
+        )
+        self._model = self._entry["id"]
+
+    async def token_map_problem(self) -> str | None:
+        tokenizer = self._policy.tokenizer
+        ids = sorted(tokenizer.get_vocab().values())
+
+        async def agrees(part: list[int]) -> bool:
+            reply = await self._post("/detokenize", {"model": self._model, "tokens": part})
+            return bool(reply["prompt"] == tokenizer.decode(part))
+
+        parts = [ids[start : start + _COMPARED_TOKENS] for start in range(0, len(ids), _COMPARED_TOKENS)]
+        try:
+            same = await agrees(parts[0]) and all(await gather(map(agrees, parts[1:])))
+        except Refused as error:
+            if error.status in (401, 403):
+                raise
+            return (
+                f"its token map cannot be compared with the policy's (/detokenize gave HTTP {error.status})"
+            )
+        return None if same else "its token map differs from the policy's"
+
+    async def identity(self) -> object:
+        """A server does not say which weights it has, so a short greedy text stands in for them."""
+        greeting = [{"role": "user", "content": "Describe yourself."}]
+        said = await self.chat(greeting, Request((), max_tokens=16, temperature=0, seed=0))
+        return [self.name, self._entry.get("root"), self._config.revision, said.text]
+
+    async def generate(self, request: Request) -> Completion:
+        body = wire.completion_body(self._model, request, self._policy.stop_ids)
+        return wire.read_completion(await self._post("completions", body), request)
+
+    async def score(self, prompt: tuple[int, ...], completion: Sequence[int]) -> list[float]:
+        return await self._endpoint.patiently(
+            lambda: wire.score(self._endpoint, self._model, prompt, completion)
+        )
+
+    async def chat(self, messages: Messages, settings: Request) -> Said:
+        body = {
+            "model": self._model,
+            "messages": messages,
+            "max_tokens": settings.max_tokens,
+            "temperature": settings.temperature,
+            "top_p": settings.top_p,
+            "seed": settings.seed % 2**31,
+        } | ({"top_k": settings.top_k} if settings.top_k else {})  # which not every API has
+        (choice,) = (await self._post("chat/completions", body))["choices"]
+        return Said(choice["message"].get("content") or "", truncated=choice.get("finish_reason") != "stop")
+
+    async def aclose(self) -> None:
+        await self._endpoint.aclose()
+
+    async def _post(self, route: str, body: dict[str, object]) -> Any:
+        return await self._endpoint.patiently(lambda: self._endpoint.call(route, body))
+
+
+class LocalModel:
+    """Its weights load on first use, after all that can be checked without them."""
+
+    def __init__(
+        self, role: str, config: FrozenConfig, policy: ModelSource, trainer: TrainerConfig, compute: Compute
+    ) -> None:
+        self.name = f"the {role} {config.model!r}"
+        self._config, self._policy_source, self._trainer, self._compute = config, policy, trainer, compute
+        self._loading = asyncio.Lock()
+        self._loaded: tuple[Policy, LocalEngine] | None = None
+
+    async def connect(self) -> None:
+        self._source = await asyncio.to_thread(find_model, self._config.model, self._config.revision)
+        self._renderer = Renderer(self._source, RendererConfig(), None)
+
+    async def token_map_problem(self) -> str | None:
+        same = self._source.tokenizer.get_vocab() == self._policy_source.tokenizer.get_vocab()
+        return None if same else "its token map differs from the policy's"
+
+    async def identity(self) -> object:
+        policy, _ = await self._load()
+        return [await self._compute.run(policy.fingerprint), self._source.identity()]
+
+    async def generate(self, request: Request) -> Completion:
+        return await (await self._engine(len(request.prompt) + request.max_tokens)).generate(request)
+
+    async def score(self, prompt: tuple[int, ...], completion: Sequence[int]) -> list[float]:
+        return await (await self._engine(len(prompt) + len(completion))).score(prompt, completion)
+
+    async def chat(self, messages: Messages, settings: Request) -> Said:
+        plain = "\n\n".join(message["content"] for message in messages)
+        prompt = self._renderer.encode(messages if self._source.tokenizer.chat_template else plain)
+        completion = await self.generate(replace(settings, prompt=prompt, logprobs=False))
+        return Said(self._renderer.decode(completion), completion.truncated)
+
+    async def aclose(self) -> None:
+        if self._loaded:
+            await self._loaded[1].aclose()
+        self._loaded = None
+
+    async def _engine(self, length: int) -> LocalEngine:
+        if length > (self._source.context_length or length):
+            raise UserError(f"{self.name} has a context of {self._source.context_length}, but needs {length}")
+        return (await self._load())[1]
+
+    async def _load(self) -> tuple[Policy, LocalEngine]:
+        async with self._loading:
+            if self._loaded is None:
+                policy = await self._compute.run(load_policy, self._source, self._trainer)
+                self._loaded = policy, LocalEngine(policy, LocalInferenceConfig(), self._compute)
+            return self._loaded

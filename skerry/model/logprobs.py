@@ -1,0 +1,81 @@
+"""The policy's logprobs of completion tokens."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+from skerry.episodes import Sample
+from skerry.model.policy import Policy
+from skerry.model.tree import PrefixTree, split_into_trees
+
+CHUNK_LOGITS = {"cpu": 2**23 - 2**10, "cuda": 2**27}  # a CPU chunk stays under glibc's mmap threshold
+KEPT_CHUNKS = 6  # later chunks are computed again in the backward pass, which bounds memory
+
+
+def micro_batches(policy: Policy, samples: Sequence[Sample], max_tokens: int) -> list[list[int]]:
+    """Indices of the samples that go through one forward pass together. They share a temperature."""
+    if not policy.tuned:
+        return [[index] for index in range(len(samples))]
+    batches = []
+    for temperature in sorted({sample.temperature for sample in samples}):
+        members = [index for index, sample in enumerate(samples) if sample.temperature == temperature]
+        parts = split_into_trees([samples[index].ids[:-1] for index in members], max_tokens)
+        batches += [[members[index] for index in part] for part in parts]
+    return batches
+
+
+def completion_logprobs(policy: Policy, batch: Sequence[Sample]) -> tuple[Tensor, int]:
+    """A micro-batch's logprobs [completion tokens] in order, and how many tokens the model ran on."""
+    temperature, count = batch[0].temperature, sum(len(sample.completion) for sample in batch)
+    places, tokens = (torch.from_numpy(array).to(policy.device) for array in _wanted_logprobs(batch))
+    if policy.tuned:
+        tree = PrefixTree([sample.ids[:-1] for sample in batch])
+        predicting = [path[len(sample.prompt) - 1 :] for sample, path in zip(batch, tree.paths, strict=True)]
+        nodes, rows = torch.from_numpy(np.concatenate(predicting)).to(places).unique(return_inverse=True)
+        hidden = policy.tree_states(tree).index_select(0, nodes)
+        found, forwarded = _chunked_head(policy, hidden, rows[places], tokens, temperature), len(tree.ids)
+    else:
+        (sample,) = batch
+        logits = policy.plain_logits(sample.ids[:-1])[len(sample.prompt) - 1 :]
+        found, forwarded = (logits / temperature).log_softmax(-1)[places, tokens], len(sample.ids) - 1
+    logprobs = found[:count]
+    if len(found) > count:  # renormalise over the tokens that the sampler kept
+        mass = torch.ones_like(logprobs).index_fill(0, places[count:], 0)
+        logprobs = logprobs - mass.index_add(0, places[count:], found[count:].exp()).log()
+    return logprobs, forwarded
+
+
+def _wanted_logprobs(batch: Sequence[Sample]) -> tuple[np.ndarray, np.ndarray]:
+    """Places among the batch's completion tokens, and ids: first the sampled ones, then all kept ones."""
+    sampled = np.concatenate([sample.completion for sample in batch])
+    kept = [ids for sample in batch for ids in sample.kept or [()] * len(sample.completion)]
+    places = np.arange(len(sampled))
+    return (
+        np.concatenate([places, np.repeat(places, list(map(len, kept)))]),
+        np.concatenate([sampled, *filter(len, kept)], dtype=np.int64),
+    )
+
+
+def _chunked_head(
+    policy: Policy, hidden: Tensor, rows: Tensor, targets: Tensor, temperature: float
+) -> Tensor:
+    """The logprob of `targets[i]` after `hidden[rows[i]]`, never holding all logits at once."""
+
+    def pick(states: Tensor, flat_indices: Tensor) -> Tensor:
+        logits = policy.logits(states)
+        scaled = logits if temperature == 1 else logits / temperature
+        return scaled.log_softmax(-1).flatten().index_select(0, flat_indices)
+
+    vocabulary = policy.module.get_output_embeddings().out_features
+    size = max(1, CHUNK_LOGITS[policy.device.type] // vocabulary)
+    logprobs = hidden.new_zeros(len(targets), dtype=torch.float32)
+    for number, states in enumerate(hidden.split(size)):
+        (places,) = torch.where(rows // size == number)
+        flat = rows[places] % size * vocabulary + targets[places]
+        kept = number < KEPT_CHUNKS
+        values = pick(states, flat) if kept else checkpoint(pick, states, flat, use_reentrant=False)
+        logprobs = logprobs.index_copy(0, places, values)
+    return logprobs

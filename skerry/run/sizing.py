@@ -1,0 +1,104 @@
+"""Estimating a run's memory, and what that leaves for vLLM."""
+
+import os
+from math import prod
+
+import torch
+from pydantic import BaseModel
+
+from skerry.config.inference import VllmConfig
+from skerry.errors import UserError
+from skerry.inference.cache import cache_shape
+from skerry.inference.local import cache_bytes
+from skerry.inference.vllm_process import Serving
+from skerry.model.logprobs import CHUNK_LOGITS, KEPT_CHUNKS
+from skerry.model.lora import add_lora
+from skerry.run.plan import Plan
+from skerry.trainer.trainer import micro_batch_tokens
+
+_GPU_SLACK_GB = 4  # two CUDA contexts, and fragmentation
+
+
+class Estimate(BaseModel):
+    """In GB. Frozen models that the local engine loads come on top."""
+
+    parameters: int
+    trained_parameters: int
+    state_gb: float  # weights, gradients and Adam's moments
+    activations_gb: float
+    sampler_gb: float  # a step's keys and values, and vLLM's own weights
+    total_gb: float  # with sampler and trainer on one device
+    checkpoint_gb: float
+
+
+def estimate(plan: Plan, device: torch.device, dtype: torch.dtype) -> Estimate:
+    config, module, width = plan.config, plan.model.empty_module(), dtype.itemsize
+    parameters = module.num_parameters()
+    if config.lora:
+        with torch.device("meta"):
+            add_lora(module, config.lora, 0)
+    trained = module.num_parameters(only_trainable=True)
+    copies = 2 if config.loss.kl_beta and not config.lora else 1
+    state = copies * module.num_parameters() * width + trained * (12 if width == 4 else 16)
+
+    shape = plan.model.config.get_text_config()
+    inner = getattr(shape, "intermediate_size", None) or 4 * shape.hidden_size
+    layer, layers = 12 * shape.hidden_size + 4 * inner, shape.num_hidden_layers
+    per_token = (
+        layers * shape.hidden_size + 2 * layer if config.trainer.activation_checkpointing else layers * layer
+    )
+    tokens = max(plan.longest_sequence, micro_batch_tokens(config.trainer, device))
+    logits = (
+        min(tokens * shape.vocab_size, KEPT_CHUNKS * CHUNK_LOGITS[device.type])
+        + 3 * CHUNK_LOGITS[device.type]
+    )
+    activations = tokens * per_token * width + 4 * logits
+
+    step_tokens = config.groups_per_step * (
+        plan.longest_sequence + config.group_size * config.sampling.max_tokens
+    )
+    cache = step_tokens * 2 * prod(cache_shape(shape)) * width
+    if isinstance(plan.inference, VllmConfig):
+        sampler = 0.0 if plan.inference.urls else parameters * width + cache
+    else:
+        sampler = min(cache, cache_bytes(plan.inference, plan.device)) if device == plan.device else cache
+    return Estimate(
+        parameters=parameters,
+        trained_parameters=trained,
+        state_gb=state / 1e9,
+        activations_gb=activations / 1e9,
+        sampler_gb=sampler / 1e9,
+        total_gb=(state + activations + sampler) / 1e9 + (_GPU_SLACK_GB if device.type == "cuda" else 0),
+        checkpoint_gb=trained * 12 / 1e9,
+    )
+
+
+def plan_serving(plan: Plan, settings: VllmConfig) -> Serving:
+    """vLLM takes GPUs of its own if there are enough, and else shares the trainer's."""
+    config, gpus, share, sleeps = plan.config, [], 0.9, bool(settings.sleep)
+    if plan.device.type == "cuda" and not settings.urls:
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
+        names = [visible[i] if visible[0] else str(i) for i in range(torch.cuda.device_count())]
+        own = names.pop(plan.device.index or 0)
+        gpus = [*names, own][: settings.tensor_parallel_size]
+        if own in gpus:
+            sleeps = not config.max_policy_age if settings.sleep is None else settings.sleep
+            needs = estimate(plan, plan.device, plan.dtype)
+            taken = needs.state_gb + (0 if sleeps else needs.activations_gb) + _GPU_SLACK_GB
+            share = min(share, 1 - taken * 1e9 / torch.cuda.get_device_properties(plan.device).total_memory)
+            if share < 0.05 and not settings.gpu_memory_utilization:
+                raise UserError(
+                    f"the trainer needs about {taken:.0f} GB, which leaves vLLM no room on its GPU"
+                )
+    return Serving(
+        model=plan.model,
+        dtype=str(plan.dtype).removeprefix("torch."),
+        # Scoring a whole sequence asks for one token more.
+        context_length=min(max(plan.longest_sequence + 1, 128), plan.model.context_length or 2**62),
+        lora_rank=config.lora.rank if config.lora else None,
+        lora_layers=plan.lora_layers,
+        top_k=max(env.sampling.top_k for env in plan.envs.values()),
+        gpus=tuple(gpus),
+        gpu_share=settings.gpu_memory_utilization or share,
+        sleeps=sleeps,
+    )
