@@ -5,6 +5,14 @@ class UserError(Exception):
     """Something that the user can mend. The message names the cause; it is never retried."""
 
 
+class Refused(UserError):
+    """A model would not take a request. The status is HTTP's."""
+
+    def __init__(self, message: str, status: int) -> None:
+        super().__init__(message)
+        self.status = status
+
+
 def describe(error: BaseException) -> str:
     """An exception as one short line, for quoting inside a message."""
     text = " ".join(str(error).split())[:500]

@@ -27,6 +27,7 @@ def real_vllm_servers(executable, model, folder):
         "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1",
     }
     common = "--host 127.0.0.1 --dtype float32 --enforce-eager --logprobs-mode processed_logprobs"
+    common += " --no-enable-chunked-prefill"
     layers = "q_proj k_proj v_proj o_proj gate_proj up_proj down_proj"
     flags = {
         "full": common,
@@ -67,7 +68,11 @@ def chat_endpoint(say=lambda body: "hello", key=None, tokenizer=None, on_models=
         if tokenizer and path == "/detokenize":
             return {"prompt": tokenizer.decode(body["tokens"])}
         if tokenizer and path == "/v1/completions":
+            if server.aborts and server.aborts.pop():
+                return {"choices": [{"token_ids": [7], "finish_reason": "abort"}]}
             return {"choices": [{"token_ids": [7, 9999, END_OF_TURN], "finish_reason": "stop"}]}
+        if path == "/detokenize":
+            return {"content": "another server's form"}
         return None
 
     class Handler(BaseHTTPRequestHandler):
@@ -106,7 +111,7 @@ def chat_endpoint(say=lambda body: "hello", key=None, tokenizer=None, on_models=
         request_queue_size = 128
 
     with Server(("127.0.0.1", 0), Handler) as server:
-        server.requests, server.statuses, server.connections = [], [], set()
+        server.requests, server.statuses, server.aborts, server.connections = [], [], [], set()
         server.config = {"model": "big", "base_url": f"http://127.0.0.1:{server.server_port}/v1"}
         threading.Thread(target=server.serve_forever, args=[0.02], daemon=True).start()
         yield server

@@ -26,7 +26,7 @@ def describe_check(report: "CheckReport") -> str:
         f"  {sizes.parameters / 1e6:,.1f}M parameters; {sizes.trained_parameters / 1e6:,.1f}M are trained",
         *(
             f"  memory {where}: about {m.total_gb:.1f} GB (weights and optimizer {m.state_gb:.1f}, "
-            f"activations {m.activations_gb:.1f}, sampler {m.sampler_gb:.1f})"
+            f"activations {m.activations_gb:.1f}, sampler {m.sampler_gb:.1f}, frozen {m.frozen_gb:.1f})"
             for where, m in estimates.items()
         ),
         f"  a checkpoint: {sizes.checkpoint_gb:.2f} GB",

@@ -112,6 +112,9 @@ class TrainEnv:
         size = 1 if self._completion_key else self._run.group_size
         group = Group(draw, task, await gather(map(play, range(size))))
         await self._scorer.score("train", self._context(task, steps_done), group)
+        for episode in group.episodes:
+            for sample in episode.samples if self.config.rewards and episode.reward is None else ():
+                sample.weights.clear()
         with self._blaming_algorithm():
             await self.algorithm.group_finished(group)
         return group

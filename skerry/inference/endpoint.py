@@ -11,7 +11,7 @@ from urllib.parse import urlsplit
 import httpx
 
 from skerry.config.inference import EndpointSettings
-from skerry.errors import UserError, describe
+from skerry.errors import Refused, UserError, describe
 
 logger = logging.getLogger(__name__)
 
@@ -20,12 +20,6 @@ T = TypeVar("T")
 
 class Unavailable(Exception):
     """A failure that may pass: no connection, no answer, a 429 or a 5xx."""
-
-
-class Refused(UserError):
-    def __init__(self, message: str, status: int) -> None:
-        super().__init__(message)
-        self.status = status
 
 
 class Endpoint:

@@ -9,10 +9,10 @@ from skerry.concurrency import gather
 from skerry.config.inference import FrozenConfig, LocalInferenceConfig
 from skerry.config.schema import RendererConfig, TrainerConfig
 from skerry.episodes import Completion, Messages, Request, Said, ScoringClient
-from skerry.errors import UserError
+from skerry.errors import Refused
 from skerry.inference import wire
 from skerry.inference.compute import Compute
-from skerry.inference.endpoint import Endpoint, Refused
+from skerry.inference.endpoint import Endpoint
 from skerry.inference.local import LocalEngine
 from skerry.model.policy import Policy, load_policy
 from skerry.model.renderer import Renderer
@@ -42,6 +42,7 @@ class RemoteModel:
         self._endpoint = Endpoint(f"the {role} {config.model!r}", url, config)
         self._config, self._policy = config, policy
         self.name = self._endpoint.name
+        self._takes_ids = False
 
     async def connect(self) -> None:
         self._entry = await self._endpoint.wait_until_serving(
@@ -59,24 +60,26 @@ class RemoteModel:
 
         parts = [ids[start : start + _COMPARED_TOKENS] for start in range(0, len(ids), _COMPARED_TOKENS)]
         try:
-            same = await agrees(parts[0]) and all(await gather(map(agrees, parts[1:])))
-        except Refused as error:
-            if error.status in (401, 403):
-                raise
-            return (
-                f"its token map cannot be compared with the policy's (/detokenize gave HTTP {error.status})"
-            )
-        return None if same else "its token map differs from the policy's"
+            self._takes_ids = await agrees(parts[0]) and all(await gather(map(agrees, parts[1:])))
+        except (Refused, KeyError, TypeError):  # other servers lack the route, or answer in another form
+            return "its token map cannot be compared with the policy's, as it lacks vLLM's /detokenize"
+        return None if self._takes_ids else "its token map differs from the policy's"
 
     async def identity(self) -> object:
-        """A server does not say which weights it has, so a short greedy text stands in for them."""
-        greeting = [{"role": "user", "content": "Describe yourself."}]
-        said = await self.chat(greeting, Request((), max_tokens=16, temperature=0, seed=0))
-        return [self.name, self._entry.get("root"), self._config.revision, said.text]
+        """A server does not say which weights it has, so a short greedy reply stands in for them."""
+        text = "Describe yourself."
+        probe = Request(tuple(self._policy.tokenizer.encode(text)), 16, temperature=0, seed=0, logprobs=False)
+        reply = await (
+            self.generate(probe) if self._takes_ids else self.chat([{"role": "user", "content": text}], probe)
+        )
+        return [self.name, self._entry.get("root"), self._config.revision, repr(reply)]
 
     async def generate(self, request: Request) -> Completion:
-        body = wire.completion_body(self._model, request, self._policy.stop_ids)
-        return wire.read_completion(await self._post("completions", body), request)
+        async def attempt() -> Completion:
+            body = wire.completion_body(self._model, request, self._policy.stop_ids)
+            return wire.read_completion(await self._endpoint.call("completions", body), request)
+
+        return await self._endpoint.patiently(attempt)
 
     async def score(self, prompt: tuple[int, ...], completion: Sequence[int]) -> list[float]:
         return await self._endpoint.patiently(
@@ -144,7 +147,7 @@ class LocalModel:
 
     async def _engine(self, length: int) -> LocalEngine:
         if length > (self._source.context_length or length):
-            raise UserError(f"{self.name} has a context of {self._source.context_length}, but needs {length}")
+            raise Refused(f"{self.name} has a context of {self._source.context_length}, not {length}", 400)
         return (await self._load())[1]
 
     async def _load(self) -> tuple[Policy, LocalEngine]:

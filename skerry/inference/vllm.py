@@ -14,8 +14,8 @@ import torch
 from skerry.concurrency import gather
 from skerry.config.inference import VllmConfig
 from skerry.episodes import Completion, Request, Sample
-from skerry.errors import UserError
-from skerry.inference.endpoint import Endpoint, Refused, Unavailable
+from skerry.errors import Refused, UserError
+from skerry.inference.endpoint import Endpoint, Unavailable
 from skerry.inference.engine import WeightWriter
 from skerry.inference.vllm_process import Serving, VllmProcess
 from skerry.inference.vllm_server import Published, VllmServer

@@ -7,9 +7,9 @@ from pathlib import Path
 from statistics import fmean
 
 from skerry.episodes import Completion, Request, Sample
-from skerry.errors import UserError
+from skerry.errors import Refused, UserError
 from skerry.inference import wire
-from skerry.inference.endpoint import Endpoint, Refused, Unavailable
+from skerry.inference.endpoint import Endpoint, Unavailable
 from skerry.inference.vllm_process import Serving, VllmProcess
 
 # In mean absolute logprob: how far vLLM may be from the trainer, and a change that it cannot fail to show.
@@ -43,8 +43,17 @@ class VllmServer:
             await self._process.restart()
         seconds = settings.outage_seconds if self.revivals else settings.connect_seconds
         self._base = (await self.endpoint.wait_until_serving(self._serving.model.name, seconds))["id"]
+        await self.endpoint.patiently(self._make_ready, seconds)
         self.revivals += 1
         self._last_probe = None
+
+    async def _make_ready(self) -> None:
+        """A run that was killed may have left the server asleep or paused."""
+        await self.endpoint.call("/health")
+        with suppress(Refused):  # whatever is wrong comes up, with advice, where it matters
+            if (await self.endpoint.call("/is_sleeping"))["is_sleeping"]:
+                await self.control("/wake_up")
+            await self.control("/resume")
 
     async def require_processed_logprobs(self) -> None:
         """With one token kept, its logprob is 0 only if the server reports what it sampled from."""
@@ -56,10 +65,10 @@ class VllmServer:
     async def generate(self, request: Request, published: Published) -> Completion:
         body = wire.completion_body(self._adapter or self._base, request, self._serving.model.stop_ids)
         reply = await self.endpoint.call("completions", body | {"return_weight_versions": True})
+        completion = wire.read_completion(reply, request)
         labels = {span["version"] for span in reply["choices"][0]["weight_versions"]}
         if labels != {published.label}:
             raise Unavailable(f"it has weights {sorted(labels)}, not {published.label!r}")
-        completion = wire.read_completion(reply, request)
         completion.policy_version = published.version
         return completion
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from skerry.episodes import Completion, Request
 from skerry.errors import UserError
-from skerry.inference.endpoint import Endpoint
+from skerry.inference.endpoint import Endpoint, Unavailable
 
 _IMPOSSIBLE = -9999.0  # how vLLM spells minus infinity
 
@@ -34,6 +34,11 @@ def completion_body(model: str, request: Request, stop_ids: Collection[int]) -> 
 
 def read_completion(reply: dict[str, Any], request: Request) -> Completion:
     (choice,) = reply["choices"]
+    if choice["finish_reason"] not in (
+        "stop",
+        "length",
+    ):  # a server that is paused or stopped aborts with a 200
+        raise Unavailable(f"it ended a completion with {choice['finish_reason']!r}")
     completion = Completion(choice["token_ids"], [], truncated=choice["finish_reason"] == "length")
     if request.logprobs:
         completion.logprobs = choice["logprobs"]["token_logprobs"]

@@ -12,7 +12,7 @@ from skerry.config.section import Section
 from skerry.data.columns import column_key
 from skerry.data.tasks import fill_template, template_fields
 from skerry.episodes import Messages, Request, Said
-from skerry.errors import UserError
+from skerry.errors import Refused, UserError
 from skerry.rewards.calling import Reply, Signature
 from skerry.rewards.text import text_of
 
@@ -77,6 +77,11 @@ class Judge:
             "max_score": f"{self._arguments.max_score:g}",
         }
         question = [{"role": "user", "content": fill_template(self._arguments.prompt, values)}]
-        return await self._client.chat(
-            question, Request((), self._arguments.max_tokens, temperature=0, seed=0)
-        )
+        try:
+            return await self._client.chat(
+                question, Request((), self._arguments.max_tokens, temperature=0, seed=0)
+            )
+        except Refused as error:
+            if error.status not in (400, 413, 422):
+                raise
+            return Said(str(error), truncated=True)  # about this sample: too long, say, or filtered

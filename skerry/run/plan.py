@@ -1,8 +1,10 @@
 """A config with its model, data and code found and checked, before any weights load."""
 
 from collections.abc import Iterator
+from functools import cached_property
 from typing import Any
 
+import torch
 from pydantic import BaseModel
 
 from skerry.algorithms.objective import Objective
@@ -16,7 +18,7 @@ from skerry.inference.compute import Compute
 from skerry.inference.vllm_process import find_executable
 from skerry.model.lora import add_lora
 from skerry.model.policy import choose_device
-from skerry.model.source import find_model
+from skerry.model.source import ModelSource, find_model
 from skerry.user_code import source_hash
 
 
@@ -37,15 +39,26 @@ class Plan:
             adapted = add_lora(self.model.empty_module(), config.lora, 0).targeted_module_names
             self.lora_layers = tuple(sorted({name.rpartition(".")[2] for name in adapted}))
 
+    @cached_property
+    def local_frozen(self) -> list[tuple[str, ModelSource]]:
+        frozen = [s for s in _sections(self.config) if isinstance(s, FrozenConfig) and not s.base_url]
+        return [(s.model, find_model(s.model, s.revision)) for s in frozen]
+
     def require_backend(self) -> None:
-        inference = self.inference
-        if isinstance(inference, VllmConfig) and not (
-            inference.urls or find_executable(inference.executable)
-        ):
-            raise UserError(
-                f"inference.executable {inference.executable!r} was not found; install the `vllm` extra, "
+        if isinstance(self.inference, VllmConfig) and (problem := self._vllm_problem(self.inference)):
+            raise UserError(problem)
+
+    def _vllm_problem(self, settings: VllmConfig) -> str | None:
+        if settings.urls:
+            return None
+        if not find_executable(settings.executable):
+            return (
+                f"inference.executable {settings.executable!r} was not found; install the `vllm` extra, "
                 "or name the `vllm` of another environment"
             )
+        if self.config.lora and self.device.type == "cuda" and self.dtype == torch.float32:
+            return "on a GPU, vLLM runs LoRA only in bfloat16; use that or the local engine"
+        return None
 
     def resolve(self) -> ResolvedConfig:
         contents = {self.config.model: self.model.identity()}
@@ -56,8 +69,7 @@ class Plan:
             code = getattr(section, "function", None) or getattr(section, "import_path", "")
             if ":" in code:
                 contents[code] = f"{code.rpartition(':')[2]} with source {source_hash(code)[:16]}"
-            if isinstance(section, FrozenConfig) and not section.base_url and section.model not in contents:
-                contents[section.model] = find_model(section.model, section.revision).identity()
+        contents |= {name: source.identity() for name, source in self.local_frozen}
         dtype = str(self.dtype).removeprefix("torch.")
         return ResolvedConfig(config=self.config, contents=contents, commit=self.model.commit, dtype=dtype)
 
@@ -69,7 +81,7 @@ class Plan:
 
     def _default_inference(self) -> LocalInferenceConfig | VllmConfig:
         suits = self.device.type == "cuda" and not any(map(self.config.needs_top_p_alone, self.config.envs))
-        return VllmConfig() if suits and find_executable("vllm") else LocalInferenceConfig()
+        return VllmConfig() if suits and not self._vllm_problem(VllmConfig()) else LocalInferenceConfig()
 
 
 def _sections(value: Any) -> Iterator[BaseModel]:

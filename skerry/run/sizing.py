@@ -20,13 +20,14 @@ _GPU_SLACK_GB = 4  # two CUDA contexts, and fragmentation
 
 
 class Estimate(BaseModel):
-    """In GB. Frozen models that the local engine loads come on top."""
+    """In GB."""
 
     parameters: int
     trained_parameters: int
     state_gb: float  # weights, gradients and Adam's moments
     activations_gb: float
     sampler_gb: float  # a step's keys and values, and vLLM's own weights
+    frozen_gb: float  # teachers, sources and judges that the local engine loads
     total_gb: float  # with sampler and trainer on one device
     checkpoint_gb: float
 
@@ -62,13 +63,19 @@ def estimate(plan: Plan, device: torch.device, dtype: torch.dtype) -> Estimate:
         sampler = 0.0 if plan.inference.urls else parameters * width + cache
     else:
         sampler = min(cache, cache_bytes(plan.inference, plan.device)) if device == plan.device else cache
+    frozen = width * sum(
+        source.empty_module().num_parameters() + step_tokens * 2 * prod(cache_shape(source.config))
+        for _, source in plan.local_frozen
+    )
     return Estimate(
         parameters=parameters,
         trained_parameters=trained,
         state_gb=state / 1e9,
         activations_gb=activations / 1e9,
         sampler_gb=sampler / 1e9,
-        total_gb=(state + activations + sampler) / 1e9 + (_GPU_SLACK_GB if device.type == "cuda" else 0),
+        frozen_gb=frozen / 1e9,
+        total_gb=(state + activations + sampler + frozen) / 1e9
+        + (_GPU_SLACK_GB if device.type == "cuda" else 0),
         checkpoint_gb=trained * 12 / 1e9,
     )
 
@@ -84,7 +91,7 @@ def plan_serving(plan: Plan, settings: VllmConfig) -> Serving:
         if own in gpus:
             sleeps = not config.max_policy_age if settings.sleep is None else settings.sleep
             needs = estimate(plan, plan.device, plan.dtype)
-            taken = needs.state_gb + (0 if sleeps else needs.activations_gb) + _GPU_SLACK_GB
+            taken = needs.state_gb + needs.frozen_gb + (0 if sleeps else needs.activations_gb) + _GPU_SLACK_GB
             share = min(share, 1 - taken * 1e9 / torch.cuda.get_device_properties(plan.device).total_memory)
             if share < 0.05 and not settings.gpu_memory_utilization:
                 raise UserError(

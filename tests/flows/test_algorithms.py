@@ -118,6 +118,8 @@ def test_the_lora_7b_recipe_fits_one_80_gb_gpu_by_the_estimate(project):
     needs = check_config(load_config("lora-7b", overrides)).gpu_memory
     assert (round(needs.parameters / 1e9, 1), round(needs.trained_parameters / 1e6)) == (7.6, 81)
     assert 35 < needs.total_gb < 80
+    teacher = {"envs.0.algorithm": {"type": "opd", "teacher": {"model": folder}}}
+    assert check_config(load_config("lora-7b", overrides | teacher)).gpu_memory.total_gb > needs.total_gb + 15
 
 
 def test_lora_learns_stores_no_base_weight_and_exports_merged_or_not(mlflow, model):

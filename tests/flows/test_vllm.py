@@ -1,5 +1,6 @@
 """Whole runs against real vLLM."""
 
+import json
 import os
 import signal
 import subprocess
@@ -89,13 +90,15 @@ def test_a_child_vllm_that_is_killed_or_frozen_in_mid_step_is_restarted(
     assert psutil.Process().children() == before and not Path(status.run, "publish").exists()
 
 
-def test_a_child_vllm_dies_with_a_killed_run(vllm_executable, vllm_model):
+def test_a_child_vllm_takes_a_large_batch_and_dies_with_a_killed_run(vllm_executable, vllm_model):
+    Path("train.jsonl").write_text("\n".join(json.dumps({"prompt": f"{n} " * 110}) for n in range(40)))
     marker = uuid4().hex
     settings = [
         f"model={vllm_model}",
         "inference.type=vllm",
         f"inference.executable={vllm_executable}",
         "steps=999",
+        "groups_per_step=32",
     ]
     command = [
         sys.executable,
@@ -110,6 +113,7 @@ def test_a_child_vllm_dies_with_a_killed_run(vllm_executable, vllm_model):
         try:
             wait_for(lambda: run.poll() is not None or Path("runs/tiny/steps/000001.json").exists(), 300)
             assert any("EngineCore" in " ".join(p.cmdline()) for p in marked_processes(marker))
+            assert Path("runs/tiny/vllm.log").read_text().count("Application startup complete") == 1
         finally:
             run.kill()
     wait_for(lambda: not marked_processes(marker), 10)

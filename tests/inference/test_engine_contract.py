@@ -195,3 +195,12 @@ def test_a_server_that_has_lost_our_weights_gets_them_again(rig, vllm_servers, v
         server.post("/update_weight_version", json={"new_version": "default"})
     for sample in rig.sample(make_requests()):
         assert sample.sampler_logprobs == trainers(rig, sample)
+
+
+@on("vllm")
+@pytest.mark.parametrize("route", ["/pause?mode=wait", "/sleep?level=1"])
+def test_a_server_that_a_killed_run_left_paused_or_asleep_is_usable(rig, vllm_servers, route):
+    httpx.post(vllm_servers.full + route, trust_env=False).raise_for_status()
+    rig.wait(asyncio.wait_for(rig.engine.start(), 20))
+    (sample,) = rig.sample(make_requests()[:1])
+    assert sample.sampler_logprobs == trainers(rig, sample)

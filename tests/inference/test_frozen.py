@@ -131,13 +131,14 @@ def test_a_source_is_asked_for_no_logprobs_and_its_samples_never_age(
     server = endpoint(
         say=lambda body: "ab<|end|>", tokenizer=make_tokenizer() if shares_tokens else None, key="right"
     )
-    server.statuses = [503, 429]
+    server.statuses, server.aborts = [503, 429], [True, True, False]
     source = server.config | {"api_key_env": "KEY"}
     samples = rollout(runtime, algorithm={"type": "sft"}, sampling={"source": source}).samples
     text = make_tokenizer().encode("ab<|end|>", add_special_tokens=False, split_special_tokens=True)
     assert [sample.completion for sample in samples] == [[*([7] if shares_tokens else text), END_OF_TURN]] * 4
     assert {(sample.policy_version, *sample.weights) for sample in samples} == {(None, "ce")}
     assert "logprobs" not in str(server.requests)
+    assert ("chat" in str(server.requests)) != shares_tokens
 
 
 def test_a_sources_samples_are_cached_across_runs_until_it_answers_otherwise(runtime, endpoint):
@@ -238,3 +239,24 @@ def test_a_local_model_can_judge(runtime, model):
     }
     episode = rollout(runtime, Policy(), rewards=[judge]).episodes[0]
     assert episode.reward == -1 and "got no score from its judge" in episode.errors["llm_judge"]
+
+
+def test_a_request_that_the_judge_refuses_costs_only_its_sample(runtime, endpoint):
+    def say(body):
+        server.statuses += [400] * (len(server.requests) == 2)
+        return "10"
+
+    server = endpoint(say=say)
+    judge = {"function": "llm_judge", "judge": server.config | {"max_concurrent": 1}}
+    assert [episode.reward for episode in rollout(runtime, Policy(), rewards=[judge]).episodes] == [
+        1,
+        None,
+        1,
+        1,
+    ]
+
+
+def test_an_episode_without_a_score_is_not_distilled(runtime, model):
+    Path("rewards.py").write_text("letters = lambda completions: [None, 1, 1, 1][: len(completions)]")
+    group = rollout(runtime, Policy(), algorithm={"type": "opd", "teacher": {"model": str(model)}})
+    assert [sample.has_signal for sample in group.samples] == [False, True, True, True]
