@@ -1,7 +1,8 @@
-"""Times steps at policy age 0 and 1, with vLLM and the trainer on one core each. Use an idle machine."""
+"""Times steps at policy age 0 and 1, with vLLM and the trainer pinned to a core each. Use an idle Linux machine."""
 
 import argparse
 import os
+import shlex
 import tempfile
 import tomllib
 from pathlib import Path
@@ -19,10 +20,15 @@ def main():
     parser.add_argument("--steps", type=int, default=7)
     options = parser.parse_args()
     os.environ["OMP_NUM_THREADS"] = "1"
+    ours, theirs, *_ = sorted(os.sched_getaffinity(0))
+    os.sched_setaffinity(0, {ours})
     config, seconds = tomllib.loads(config_text("prompt-heavy", options)), []
     for age in (0, 1):
         with tempfile.TemporaryDirectory() as store:
-            inference = {"type": "vllm", "executable": options.vllm}
+            pinned = Path(store, "vllm")
+            pinned.write_text(f'#!/bin/sh\nexec taskset -c {theirs} {shlex.quote(options.vllm)} "$@"\n')
+            pinned.chmod(0o755)
+            inference = {"type": "vllm", "executable": pinned}
             status = skerry.train(config, {"store": store, "inference": inference, "max_policy_age": age})
         steps = status.steps[1:-1]  # the first fills the pipeline, and the last has nothing beside it
         seconds.append(sum(step.seconds for step in steps) / len(steps))

@@ -192,3 +192,15 @@ def test_the_deployments_entrypoint_takes_its_parameters():
     (deployment,) = yaml.safe_load((Path(__file__).parents[2] / "prefect.yaml").read_text())["deployments"]
     parameters = json.loads('{"config": "config.toml", "overrides": ["steps=1"]}')
     assert load_flow_from_entrypoint(deployment["entrypoint"])(**parameters).state == "finished"
+
+
+def test_memory_is_flat_over_a_thousand_steps():
+    use_reward(
+        "import psutil, zlib\n"
+        "def letters(completions, log_metric):\n"
+        "    log_metric('driver_mb', psutil.Process().parent().memory_info().rss / 1e6)\n"
+        "    return [zlib.crc32(text.encode()) % 10 for text in completions]"
+    )
+    status = train(steps=1000, groups_per_step=1, sampling__max_tokens=2, optimizer__lr=1e-6)
+    early, late = (status.steps[index].metrics["envs/letters/logged/driver_mb"] for index in (200, 999))
+    assert late - early < 40
