@@ -1,4 +1,5 @@
 import os
+import signal
 import tempfile
 from contextlib import ExitStack, closing
 from pathlib import Path
@@ -22,6 +23,8 @@ os.environ.update(
     CUDA_VISIBLE_DEVICES="",
 )
 configure_libraries()
+# A shell starts background jobs with SIGINT ignored, and the commands under test would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session")

@@ -163,10 +163,14 @@ def test_the_uis_show_a_run_while_it_trains_and_leave_no_process():
             lambda: "train-step-2" in web.post(f"{prefect_url}/api/task_runs/filter", json=only).text, 120
         )
         api = f"{mlflow_url}/api/2.0/mlflow"
-        found = web.get(f"{api}/experiments/get-by-name", params={"experiment_name": name}).json()
-        (run,) = web.post(
-            f"{api}/runs/search", json={"experiment_ids": [found["experiment"]["experiment_id"]]}
-        ).json()["runs"]
+
+        def logged_run():
+            found = web.get(f"{api}/experiments/get-by-name", params={"experiment_name": name}).json()
+            ids = [found.get("experiment", {}).get("experiment_id", "0")]
+            runs = web.post(f"{api}/runs/search", json={"experiment_ids": ids}).json().get("runs", [])
+            return next((run for run in runs if "train_seconds" in str(run)), None)
+
+        run = wait_for(logged_run, 120)
         assert run["info"]["status"] == "RUNNING"
         table = {"run_uuid": run["info"]["run_id"], "path": "samples/step-000001.json"}
         assert "completion" in web.get(f"{mlflow_url}/get-artifact", params=table).json()["columns"]

@@ -31,7 +31,7 @@ def task_runs(prefect, status, last="export-model"):
 
     def settled():
         runs = {run.name: run for run in prefect.read_task_runs(flow_run_filter=only)}
-        return last in runs and all(run.state.is_final() for run in runs.values()) and runs
+        return last in runs and all(run.state and run.state.is_final() for run in runs.values()) and runs
 
     return wait_for(settled)
 
