@@ -1,4 +1,4 @@
-"""Times steps at policy age 0 and 1, with vLLM and the trainer pinned to a core each. Use an idle Linux machine."""
+"""Times steps at policy age 0 and 1, with vLLM and the trainer on a core each. Use an idle Linux machine."""
 
 import argparse
 import os

@@ -59,7 +59,7 @@ def serve_arguments(config: VllmConfig, serving: Serving) -> list[str]:
         "tensor-parallel-size": config.tensor_parallel_size,
         "gpu-memory-utilization": f"{serving.gpu_share:.2f}" if serving.gpus else None,
         "enforce-eager": not serving.gpus,
-        "no-enable-chunked-prefill": not serving.gpus,  # on a CPU, vLLM crashes when it splits a seeded prompt
+        "no-enable-chunked-prefill": not serving.gpus,  # on a CPU, splitting a seeded prompt crashes vLLM
         "enable-sleep-mode": serving.sleeps and bool(serving.gpus),
         "enable-lora": bool(serving.lora_rank),
         "disable-uvicorn-access-log": True,
