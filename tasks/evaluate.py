@@ -36,7 +36,7 @@ def _base_model_client(run: Run, env: str) -> Client:
         "completions", [run.runtime.call(run.trainer.policy.fingerprint), decisive, *map(astuple, requests)]
     )
     completions = [Completion(**fields) for fields in sample_base_model(run, env, key)]
-    return Replay(dict(zip(requests, completions, strict=True)))
+    return Replay(dict(zip(requests, completions, strict=True)), run.engine)
 
 
 @task(

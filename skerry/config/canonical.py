@@ -6,20 +6,21 @@ from typing import Any, Literal
 from pydantic import BaseModel
 
 from skerry.config.inference import EndpointSettings, FrozenConfig
+from skerry.config.references import CODE_KEYS
 from skerry.config.schema import Config, EnvConfig, RewardConfig
 from skerry.hashing import digest
 
 # Settings that say how long, where or how visibly a run trains. They may change on resume.
 _INCIDENTAL: dict[type[BaseModel], set[str]] = {
     Config: {
-        *("name", "store", "steps", "reward_workers"),
-        *("trainer", "inference", "checkpoint", "eval", "mlflow"),
+        *("name", "store", "cache", "steps", "reward_workers"),
+        *("trainer", "inference", "checkpoint", "eval", "mlflow", "placement", "sweep"),
     },
     EnvConfig: {"eval_data"},
     RewardConfig: {"timeout_seconds", "outage_seconds", "max_concurrent"},
     FrozenConfig: {"base_url", "cache", *EndpointSettings.model_fields},
 }
-_LOCATIONS = {"model", "data", "function", "import_path"}
+_LOCATIONS = {"model", "data", *CODE_KEYS}
 _SPEC_KEYS = {"loss", "max_policy_age", "group_size", "refill", "refill_slots", "retry_slots"}
 _ENV_SPEC_KEYS = {"algorithm", "filters", "sampling"}
 
@@ -52,7 +53,7 @@ class ResolvedConfig(BaseModel):
 def _canonical(value: Any, contents: Mapping[str, str], drop_defaults: bool, key: str = "") -> Any:
     if isinstance(value, list | tuple):
         return [_canonical(item, contents, drop_defaults, key) for item in value]
-    if key in _LOCATIONS:
+    if key in _LOCATIONS and (key == "data" or isinstance(value, str)):
         return contents.get(str(value), str(value))
     if isinstance(value, BaseModel):
         return {

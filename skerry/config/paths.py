@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from skerry.config.references import CODE_KEYS
+
 DATA_FORMATS = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
 FREE_FORM_TABLES = {"args", "template_kwargs"}
 
@@ -50,7 +52,7 @@ def anchor_paths(values: dict[str, Any], folders: Sequence[Path]) -> None:
             return value
         if key in ("data", "eval_data"):
             return data(value)
-        if key in ("rewards", "filters", "function", "import_path"):
+        if key in CODE_KEYS:
             return code(value)
         if key == "model" and "base_url" not in table:
             return existing(value) or value

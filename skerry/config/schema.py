@@ -17,7 +17,9 @@ from pydantic import (
 
 from skerry.config.inference import FrozenConfig, InferenceConfig, VllmConfig
 from skerry.config.learning import AlgorithmConfig, FunctionConfig, GrpoConfig, IpoConfig, LossConfig
+from skerry.config.placement import PlacementConfig
 from skerry.config.section import Section
+from skerry.config.sweep import SweepConfig
 
 _COMPARING = ("grpo", "rloo", "max_rl")
 
@@ -86,6 +88,9 @@ class TrainerConfig(Section):
     device: Annotated[str, Field(pattern=r"^(auto|cpu|cuda(:\d+)?)$")] = "auto"
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     """For compute: bfloat16 on a GPU that has it, else float32. Master weights are always float32."""
+    devices: PositiveInt | None = None
+    """On each node. By default `placement.trainer.gpus` on a pool of its own, and else 1."""
+    nodes: PositiveInt = 1
     micro_batch_tokens: PositiveInt | None = None
     """Distinct tokens in one forward pass. It changes memory and speed, not the gradient."""
     activation_checkpointing: bool = False
@@ -122,6 +127,7 @@ class EvalConfig(Section):
 class MlflowConfig(Section):
     enabled: bool = True
     experiment: str = "skerry"
+    tags: dict[str, str] = {}
     samples: NonNegativeInt = 16
     """Episodes in the table of each step and evaluation."""
 
@@ -198,9 +204,11 @@ class EnvConfig(Section):
 class Config(Section):
     name: Name
     model: Annotated[str, Field(min_length=1)]
-    """A hub id or a folder."""
+    """A hub id, a folder, or one on S3."""
     revision: str | None = None
     store: Annotated[str, Field(min_length=1)] = "runs"
+    cache: Annotated[str, Field(min_length=1)] | None = None
+    """For model output that runs share. By default `.cache` in a store on S3, and else in SKERRY_HOME."""
     steps: PositiveInt
     groups_per_step: PositiveInt = 32
     group_size: PositiveInt = 8
@@ -225,6 +233,9 @@ class Config(Section):
     checkpoint: CheckpointConfig = CheckpointConfig()
     eval: EvalConfig = EvalConfig()
     mlflow: MlflowConfig = MlflowConfig()
+    placement: PlacementConfig = PlacementConfig()
+    sweep: SweepConfig | None = None
+    """What `skerry sweep` searches. The other commands leave it aside."""
     envs: list[EnvConfig] = Field(min_length=1)
 
     @model_validator(mode="before")

@@ -14,13 +14,13 @@ from skerry.records import EvalRecord
 
 
 class Replay:
-    """A client that answers from completions sampled earlier."""
+    """A client that answers from completions sampled earlier, and passes any other request on."""
 
-    def __init__(self, completions: Mapping[Request, Completion]) -> None:
-        self._completions = completions
+    def __init__(self, completions: Mapping[Request, Completion], live: Client) -> None:
+        self._completions, self._live = completions, live
 
     async def generate(self, request: Request) -> Completion:
-        return self._completions[request]
+        return self._completions.get(request) or await self._live.generate(request)
 
 
 async def evaluate_env(

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import cached_property
+from typing import Any
 
 from skerry.algorithms import build_algorithm
 from skerry.concurrency import gather
@@ -18,8 +19,8 @@ from skerry.envs.trial import Trial, try_rewards
 from skerry.episodes import Client, Completion, Draw, Episode, Group, Request, Sample, ScoringClient, Task
 from skerry.errors import UserError
 from skerry.hashing import derive_seed, digest
-from skerry.inference.compute import Compute
 from skerry.inference.frozen import FrozenClient, Role, connect_frozen_client
+from skerry.inference.frozen_host import FrozenHost
 from skerry.model.renderer import Renderer
 from skerry.model.source import ModelSource
 from skerry.rewards.keywords import Context
@@ -70,8 +71,8 @@ class TrainEnv:
         self.tasks = train.tasks
         self.eval_tasks = self.splits["eval"].tasks if config.eval_data else []
 
-    async def setup(self, compute: Compute, for_training: bool = True) -> None:
-        self._compute = compute
+    async def setup(self, host: FrozenHost, for_training: bool = True) -> None:
+        self._host = host
         training = [self._connect_source(), self._set_up_algorithm()] if for_training else []
         try:
             await gather([self._start_rewards(), *training])
@@ -85,6 +86,13 @@ class TrainEnv:
             await self._clients.pop().aclose()
         with self._blaming_algorithm():
             await self.algorithm.aclose()
+
+    def state(self) -> dict[str, Any]:
+        """What a checkpoint must hold of this env, as JSON values. Called once a step has trained."""
+        return {}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        """Called before `setup`, with what `state` returned."""
 
     async def connect_teacher(self, config: FrozenConfig) -> ScoringClient:
         return await self._connect("teacher", config)
@@ -188,7 +196,7 @@ class TrainEnv:
         return blaming("algorithm", getattr(self.config.algorithm, "import_path", ""))
 
     async def _connect(self, role: Role, config: FrozenConfig) -> FrozenClient:
-        client = await connect_frozen_client(role, config, self._model, self._run.trainer, self._compute)
+        client = await connect_frozen_client(role, config, self._model, self._host)
         self._clients.append(client)
         return client
 

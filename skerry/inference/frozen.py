@@ -8,13 +8,12 @@ from typing import Any, Literal
 from uuid import uuid4
 
 from skerry.config.inference import FrozenConfig
-from skerry.config.schema import TrainerConfig
 from skerry.episodes import Completion, Messages, Request, Said
 from skerry.errors import UserError
 from skerry.hashing import digest
 from skerry.home import home_folder
-from skerry.inference.compute import Compute
-from skerry.inference.frozen_models import FrozenModel, LocalModel, RemoteModel
+from skerry.inference.frozen_host import FrozenHost
+from skerry.inference.frozen_models import FrozenModel, HostedModel, RemoteModel
 from skerry.model.source import ModelSource
 
 Role = Literal["teacher", "source", "judge"]
@@ -23,13 +22,13 @@ _UNKNOWN_TOKEN_LOGPROB = -30.0
 
 
 async def connect_frozen_client(
-    role: Role, config: FrozenConfig, policy: ModelSource, trainer: TrainerConfig, compute: Compute
+    role: Role, config: FrozenConfig, policy: ModelSource, host: FrozenHost
 ) -> "FrozenClient":
     """Wait until the model is ready and check that it can play its role. A failure leaves nothing open."""
     model: FrozenModel = (
         RemoteModel(role, config.base_url, config, policy)
         if config.base_url
-        else LocalModel(role, config, policy, trainer, compute)
+        else HostedModel(role, config, policy, host)
     )
     try:
         await model.connect()

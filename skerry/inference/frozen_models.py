@@ -1,4 +1,4 @@
-"""The two kinds of frozen model: one behind an endpoint, and one that the local engine loads."""
+"""The two kinds of frozen model: one behind an endpoint, and one that the run itself loads."""
 
 import asyncio
 from collections.abc import Sequence
@@ -6,15 +6,13 @@ from dataclasses import replace
 from typing import Any, Protocol
 
 from skerry.concurrency import gather
-from skerry.config.inference import FrozenConfig, LocalInferenceConfig
-from skerry.config.schema import RendererConfig, TrainerConfig
+from skerry.config.inference import FrozenConfig
+from skerry.config.schema import RendererConfig
 from skerry.episodes import Completion, Messages, Request, Said, ScoringClient
 from skerry.errors import Refused
 from skerry.inference import wire
-from skerry.inference.compute import Compute
 from skerry.inference.endpoint import Endpoint
-from skerry.inference.local import LocalEngine
-from skerry.model.policy import Policy, load_policy
+from skerry.inference.frozen_host import FrozenHost
 from skerry.model.renderer import Renderer
 from skerry.model.source import ModelSource, find_model
 
@@ -105,16 +103,12 @@ class RemoteModel:
         return await self._endpoint.patiently(lambda: self._endpoint.call(route, body))
 
 
-class LocalModel:
+class HostedModel:
     """Its weights load on first use, after all that can be checked without them."""
 
-    def __init__(
-        self, role: str, config: FrozenConfig, policy: ModelSource, trainer: TrainerConfig, compute: Compute
-    ) -> None:
+    def __init__(self, role: str, config: FrozenConfig, policy: ModelSource, host: FrozenHost) -> None:
         self.name = f"the {role} {config.model!r}"
-        self._config, self._policy_source, self._trainer, self._compute = config, policy, trainer, compute
-        self._loading = asyncio.Lock()
-        self._loaded: tuple[Policy, LocalEngine] | None = None
+        self._config, self._policy_source, self._host = config, policy, host
 
     async def connect(self) -> None:
         self._source = await asyncio.to_thread(find_model, self._config.model, self._config.revision)
@@ -125,8 +119,7 @@ class LocalModel:
         return None if same else "its token map differs from the policy's"
 
     async def identity(self) -> object:
-        policy, _ = await self._load()
-        return [await self._compute.run(policy.fingerprint), self._source.identity()]
+        return await self._host.fingerprint(self._source)
 
     async def generate(self, request: Request) -> Completion:
         return await (await self._engine(len(request.prompt) + request.max_tokens)).generate(request)
@@ -141,18 +134,9 @@ class LocalModel:
         return Said(self._renderer.decode(completion), completion.truncated)
 
     async def aclose(self) -> None:
-        if self._loaded:
-            await self._loaded[1].aclose()
-        self._loaded = None
+        """The weights belong to the host."""
 
-    async def _engine(self, length: int) -> LocalEngine:
+    async def _engine(self, length: int) -> ScoringClient:
         if length > (self._source.context_length or length):
             raise Refused(f"{self.name} has a context of {self._source.context_length}, not {length}", 400)
-        return (await self._load())[1]
-
-    async def _load(self) -> tuple[Policy, LocalEngine]:
-        async with self._loading:
-            if self._loaded is None:
-                policy = await self._compute.run(load_policy, self._source, self._trainer)
-                self._loaded = policy, LocalEngine(policy, LocalInferenceConfig(), self._compute)
-            return self._loaded
+        return await self._host.frozen(self._source)

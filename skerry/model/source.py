@@ -45,6 +45,15 @@ class ModelSource:
         with torch.device("meta"):
             return AutoModelForCausalLM.from_config(self.config)
 
+    def content_sha256(self) -> str:
+        """Unlike `identity`, it reads every weight of a model that has no commit."""
+        parts = [self.identity(), self.commit, self.config.to_json_string(), sorted(self.stop_ids)]
+        for folder in filter(None, [None if self.commit else self.name, self.adapter]):
+            for path in _weight_files(Path(folder)):
+                with path.open("rb") as file:
+                    parts.append(hashlib.file_digest(file, "sha256").hexdigest())
+        return digest("model", parts)
+
     def identity(self) -> str:
         """Tells models apart wherever their folders lie. It samples the weights rather than read them."""
         tokens = digest("tokenizer", [self.tokenizer.get_vocab(), self.tokenizer.chat_template])

@@ -16,7 +16,7 @@ from typing import Any, Self
 from skerry.config.schema import Config
 from skerry.errors import UserError, describe
 from skerry.home import home_folder, migrating
-from skerry.monitors.samples import sample_items
+from skerry.monitors.samples import sample_items, sample_table
 from skerry.records import EvalRecord, StepRecord
 from skerry.store.run_store import RunStore
 from skerry.terminal import without_credentials
@@ -24,7 +24,6 @@ from skerry.terminal import without_credentials
 logger = logging.getLogger(__name__)
 
 RUN_ID_TAG = "skerry.run_id"
-_TABLE_COLUMNS = ["step", "env", "prompt", "completion", "reward", "advantage", "truncated"]
 _LISTED_TABLES = 100  # MLflow draws only the tables that one tag lists, and a tag's length is limited
 _CLOSE_SECONDS = 15  # without progress
 
@@ -191,20 +190,9 @@ class MlflowMonitor:
 
     def _table(self, episodes: Any) -> dict[str, Any] | None:
         try:
-            picked = sample_items(episodes(), self._config.mlflow.samples)
+            return sample_table(sample_items(episodes(), self._config.mlflow.samples))
         except FileNotFoundError:  # users may delete old rollouts
             return None
-        rows = [
-            {column: row[column] for column in _TABLE_COLUMNS}
-            | {
-                f"{kind}/{name}": v
-                for kind in ("scores", "errors", "extras")
-                for name, v in row[kind].items()
-            }
-            for row in picked
-        ]
-        columns = list(dict.fromkeys(column for row in rows for column in row))
-        return {"columns": columns, "data": [[row.get(c) for c in columns] for row in rows]} if rows else None
 
 
 def _name(name: str) -> str:

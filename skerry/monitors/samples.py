@@ -1,12 +1,24 @@
-"""Choosing the samples that monitors show."""
+"""The samples that monitors show."""
 
 from collections.abc import Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 T = TypeVar("T")
+
+_COLUMNS = ["step", "env", "prompt", "completion", "reward", "advantage", "truncated"]
 
 
 def sample_items(items: Sequence[T], count: int) -> list[T]:
     """Up to `count` items, evenly spread, so that every env and most groups are among them."""
     count = min(count, len(items))
     return [items[index * len(items) // count] for index in range(count)]
+
+
+def sample_table(episodes: Sequence[dict[str, Any]]) -> dict[str, Any] | None:
+    rows = [
+        {column: row[column] for column in _COLUMNS}
+        | {f"{kind}/{name}": v for kind in ("scores", "errors", "extras") for name, v in row[kind].items()}
+        for row in episodes
+    ]
+    columns = list(dict.fromkeys(column for row in rows for column in row))
+    return {"columns": columns, "data": [[row.get(c) for c in columns] for row in rows]} if rows else None

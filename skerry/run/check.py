@@ -11,6 +11,7 @@ from skerry.config.schema import Config
 from skerry.envs.train_env import TrainEnv
 from skerry.envs.trial import Trial
 from skerry.errors import UserError
+from skerry.inference.frozen_host import LocalFrozenHost
 from skerry.run.plan import Plan
 from skerry.run.runtime import Runtime
 from skerry.run.sizing import Estimate, estimate
@@ -50,7 +51,7 @@ def check_config(config: Config) -> CheckReport:
         logger.warning("%s.", error)
     with closing(Runtime()) as runtime:
         try:
-            runtime.wait(plan.setup(runtime.compute))
+            runtime.wait(plan.setup(LocalFrozenHost(config.trainer, runtime.compute)))
         finally:
             runtime.wait(plan.aclose())
     resolved = plan.resolve()

@@ -7,6 +7,7 @@ from skerry.config.schema import Config
 from skerry.envs.evaluation import evaluate_env
 from skerry.episodes import Group
 from skerry.errors import UserError
+from skerry.inference.frozen_host import LocalFrozenHost
 from skerry.inference.local import LocalEngine
 from skerry.model.policy import load_policy
 from skerry.records import EvalRecord
@@ -22,7 +23,7 @@ def evaluate_config(config: Config, limit: int | None = None) -> list[tuple[Eval
     settings = plan.inference if isinstance(plan.inference, LocalInferenceConfig) else LocalInferenceConfig()
     with closing(Runtime()) as runtime:
         try:
-            runtime.wait(plan.setup(runtime.compute, for_training=False))
+            runtime.wait(plan.setup(LocalFrozenHost(config.trainer, runtime.compute), for_training=False))
             engine = LocalEngine(
                 runtime.call(load_policy, plan.model, config.trainer), settings, runtime.compute
             )

@@ -1,20 +1,18 @@
 """A config with its model, data and code found and checked, before any weights load."""
 
-from collections.abc import Iterator
 from functools import cached_property
-from typing import Any
 
 import torch
-from pydantic import BaseModel
 
 from skerry.algorithms.objective import Objective
 from skerry.concurrency import gather
 from skerry.config.canonical import ResolvedConfig
 from skerry.config.inference import FrozenConfig, LocalInferenceConfig, VllmConfig
+from skerry.config.references import code_references, sections
 from skerry.config.schema import Config
 from skerry.envs.train_env import TrainEnv
 from skerry.errors import UserError
-from skerry.inference.compute import Compute
+from skerry.inference.frozen_host import FrozenHost
 from skerry.inference.vllm_process import find_executable
 from skerry.model.lora import add_lora
 from skerry.model.policy import choose_device
@@ -41,7 +39,7 @@ class Plan:
 
     @cached_property
     def local_frozen(self) -> list[tuple[str, ModelSource]]:
-        frozen = [s for s in _sections(self.config) if isinstance(s, FrozenConfig) and not s.base_url]
+        frozen = [s for s in sections(self.config) if isinstance(s, FrozenConfig) and not s.base_url]
         return [(s.model, find_model(s.model, s.revision)) for s in frozen]
 
     def require_backend(self) -> None:
@@ -65,16 +63,14 @@ class Plan:
         for env in self.envs.values():
             sources = {"train": env.config.data, "eval": env.config.eval_data}
             contents |= {str(sources[split]): tasks.fingerprint() for split, tasks in env.splits.items()}
-        for section in _sections(self.config):
-            code = getattr(section, "function", None) or getattr(section, "import_path", "")
-            if ":" in code:
-                contents[code] = f"{code.rpartition(':')[2]} with source {source_hash(code)[:16]}"
+        for code in code_references(self.config):
+            contents[code] = f"{code.rpartition(':')[2]} with source {source_hash(code)[:16]}"
         contents |= {name: source.identity() for name, source in self.local_frozen}
         dtype = str(self.dtype).removeprefix("torch.")
         return ResolvedConfig(config=self.config, contents=contents, commit=self.model.commit, dtype=dtype)
 
-    async def setup(self, compute: Compute, for_training: bool = True) -> None:
-        await gather(env.setup(compute, for_training) for env in self.envs.values())
+    async def setup(self, host: FrozenHost, for_training: bool = True) -> None:
+        await gather(env.setup(host, for_training) for env in self.envs.values())
 
     async def aclose(self) -> None:
         await gather(env.aclose() for env in self.envs.values())
@@ -82,11 +78,3 @@ class Plan:
     def _default_inference(self) -> LocalInferenceConfig | VllmConfig:
         suits = self.device.type == "cuda" and not any(map(self.config.needs_top_p_alone, self.config.envs))
         return VllmConfig() if suits and not self._vllm_problem(VllmConfig()) else LocalInferenceConfig()
-
-
-def _sections(value: Any) -> Iterator[BaseModel]:
-    if isinstance(value, BaseModel):
-        yield value
-        value = [field for _, field in value]
-    for item in value if isinstance(value, list) else ():
-        yield from _sections(item)

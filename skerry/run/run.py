@@ -4,6 +4,7 @@ import time
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from pydantic import BaseModel
 
@@ -12,6 +13,7 @@ from skerry.config.inference import VllmConfig
 from skerry.episodes import Draw, Group
 from skerry.hashing import derive_seed
 from skerry.inference.engine import Engine
+from skerry.inference.frozen_host import LocalFrozenHost
 from skerry.inference.local import LocalEngine
 from skerry.inference.vllm import VllmEngine
 from skerry.model.policy import load_policy
@@ -36,6 +38,7 @@ class Progress(BaseModel):
     step: int = 0
     cursors: dict[str, Cursor] = {}
     ahead: list[Draw] = []  # drawn, but not yet trained
+    envs: dict[str, dict[str, Any]] = {}  # each one's own state
     health: Health = Health()
     record: StepRecord | None = None
 
@@ -63,6 +66,8 @@ class Run:
             self.progress = Progress.model_validate_json(saved)
         if self.step == self.first_step:  # a fork's rewards need not be like its origin's
             self.progress.health = Health()
+        for name in self.progress.envs.keys() & plan.envs.keys():
+            plan.envs[name].restore(self.progress.envs[name])
         self.rollouts = Rollouts(plan, self.progress.cursors, self.progress.ahead)
         self.saved_step = self.step
         self._saved_at = time.monotonic()
@@ -81,7 +86,7 @@ class Run:
         plan, compute = self.plan, self.runtime.compute
         await self.aclose()  # what an earlier try has left
         plan.require_backend()
-        await plan.setup(compute)
+        await plan.setup(LocalFrozenHost(self.config.trainer, compute))
         if isinstance(plan.inference, VllmConfig):
             shared = plan.inference.publish_folder
             folder = Path(shared, self.store.require_info().id) if shared else self.store.root / "publish"
@@ -149,7 +154,10 @@ class Run:
         }
         record = step_record(step, batch, update, timings)
         cursors, ahead = self.rollouts.drawer.snapshot(), self.rollouts.ahead
-        self.progress = Progress(step=step, cursors=cursors, ahead=ahead, health=health, record=record)
+        envs = {name: env.state() for name, env in self.plan.envs.items()}
+        self.progress = Progress(
+            step=step, cursors=cursors, ahead=ahead, envs=envs, health=health, record=record
+        )
         return record
 
     def end_step(self) -> StepRecord:

@@ -1,6 +1,5 @@
 """A run's step records, evaluations and episodes."""
 
-import json
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -11,10 +10,10 @@ from pydantic import RootModel
 
 from skerry.episodes import Group
 from skerry.records import EvalRecord, StepRecord
+from skerry.store.episode_table import EPISODES, episode_rows
 from skerry.store.files import numbered, read_model, remove, write_atomically, write_model
 
 _Evaluation = RootModel[list[EvalRecord]]
-_NUMBERS, _TEXTS = pa.map_(pa.string(), pa.float64()), pa.map_(pa.string(), pa.string())
 _STEPS = pa.schema(
     {
         "step": pa.int64(),
@@ -23,33 +22,7 @@ _STEPS = pa.schema(
         "completion_tokens": pa.int64(),
         "mismatch_kl": pa.float64(),
         "policy_version": pa.int64(),
-        "metrics": _NUMBERS,
-    }
-)
-_SAMPLE = pa.struct(
-    {
-        "prompt_ids": pa.list_(pa.int32()),
-        "completion_ids": pa.list_(pa.int32()),
-        "logprobs": pa.list_(pa.float32()),
-    }
-)
-_EPISODES = pa.schema(
-    {
-        "step": pa.int64(),
-        "env": pa.string(),
-        "draw": pa.int64(),
-        "retry": pa.int64(),
-        "place": pa.string(),
-        "prompt": pa.string(),
-        "completion": pa.string(),
-        "truncated": pa.bool_(),
-        "reward": pa.float64(),
-        "advantage": pa.float64(),
-        "rejected_by": pa.string(),
-        "scores": _NUMBERS,
-        "errors": _TEXTS,
-        "extras": _TEXTS,
-        "samples": pa.list_(_SAMPLE),
+        "metrics": pa.map_(pa.string(), pa.float64()),
     }
 )
 
@@ -81,13 +54,13 @@ class History:
         return _read_table(self._evals / f"{step:06d}.parquet")
 
     def write_rollouts(self, step: int, groups: Sequence[Group]) -> None:
-        _write_table(self._rollouts / f"{step:06d}.parquet", _episode_rows(step, groups), _EPISODES)
+        _write_table(self._rollouts / f"{step:06d}.parquet", episode_rows(step, groups), EPISODES)
 
     def write_step(self, record: StepRecord) -> None:
         write_model(self._steps / f"{record.step:06d}.json", record)
 
     def write_evaluation(self, step: int, records: list[EvalRecord], groups: Sequence[Group]) -> None:
-        _write_table(self._evals / f"{step:06d}.parquet", _episode_rows(step, groups), _EPISODES)
+        _write_table(self._evals / f"{step:06d}.parquet", episode_rows(step, groups), EPISODES)
         write_model(self._evals / f"{step:06d}.json", _Evaluation(records))
 
     def compact(self, through_step: int) -> None:
@@ -99,35 +72,6 @@ class History:
         for step, path in [*numbered(self._rollouts), *numbered(self._evals)]:
             if step > through_step:
                 remove(path)
-
-
-def _episode_rows(step: int, groups: Sequence[Group]) -> list[dict[str, Any]]:
-    return [
-        {
-            "step": step,
-            "env": group.draw.env,
-            "draw": group.draw.number,
-            "retry": group.draw.retry,
-            "place": group.task.place,
-            "prompt": p
-            if isinstance(p := group.task.prompt, str)
-            else json.dumps(p, ensure_ascii=False, default=str),
-            "completion": episode.text,
-            "truncated": episode.truncated,
-            "reward": episode.reward,
-            "advantage": episode.advantage,
-            "rejected_by": group.rejected_by,
-            "scores": episode.scores,
-            "errors": episode.errors,
-            "extras": episode.extras,
-            "samples": [
-                {"prompt_ids": s.prompt, "completion_ids": s.completion, "logprobs": s.sampler_logprobs}
-                for s in episode.samples
-            ],
-        }
-        for group in groups
-        for episode in group.episodes
-    ]
 
 
 def _write_table(path: Path, rows: list[dict[str, Any]], schema: pa.Schema) -> None:

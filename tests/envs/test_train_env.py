@@ -9,11 +9,12 @@ from tiny import END_OF_TURN, make_tokenizer, use_reward
 
 from skerry.algorithms.base import Algorithm
 from skerry.config.load import load_config
-from skerry.config.schema import EvalConfig
+from skerry.config.schema import EvalConfig, TrainerConfig
 from skerry.envs.evaluation import evaluate_env
 from skerry.episodes import Completion, Draw
 from skerry.errors import UserError
 from skerry.inference.compute import Compute
+from skerry.inference.frozen_host import LocalFrozenHost
 from skerry.run.plan import Plan
 
 HI = {"role": "user", "content": "Hi"}
@@ -35,7 +36,7 @@ def make_env(*overrides):
 
 def within(env, action):
     async def scenario():
-        await env.setup(Compute())
+        await env.setup(LocalFrozenHost(TrainerConfig(), Compute()))
         try:
             return await action()
         finally:
@@ -90,7 +91,7 @@ def test_a_failed_setup_releases_what_it_opened(project):
     env, before = make_env(), psutil.Process().children()
     env.algorithm = Unreachable()
     with pytest.raises(UserError, match="down"):
-        asyncio.run(env.setup(Compute()))
+        asyncio.run(env.setup(LocalFrozenHost(TrainerConfig(), Compute())))
     assert env.algorithm.closed
     assert psutil.Process().children() == before
 

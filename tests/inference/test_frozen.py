@@ -15,6 +15,7 @@ from skerry.config.schema import TrainerConfig
 from skerry.episodes import Completion, Draw
 from skerry.errors import UserError
 from skerry.inference.frozen import connect_frozen_client
+from skerry.inference.frozen_host import LocalFrozenHost
 from skerry.model.source import find_model
 from skerry.run.plan import Plan
 from skerry.run.runtime import Runtime
@@ -34,7 +35,11 @@ def connect(runtime, model):
     clients = []
 
     def call(role, policy=model, **config):
-        arguments = FrozenConfig(**config), find_model(str(policy)), TrainerConfig(), runtime.compute
+        arguments = (
+            FrozenConfig(**config),
+            find_model(str(policy)),
+            LocalFrozenHost(TrainerConfig(), runtime.compute),
+        )
         clients.append(runtime.wait(connect_frozen_client(role, *arguments)))
         return clients[-1]
 
@@ -50,7 +55,7 @@ def make_env(**settings):
 
 def rollout(runtime, policy=None, **settings):
     env = make_env(**settings)
-    runtime.wait(env.setup(runtime.compute))
+    runtime.wait(env.setup(LocalFrozenHost(TrainerConfig(), runtime.compute)))
     try:
         return runtime.wait(env.rollout(Draw(env.name, 0, 0), policy, 0))
     finally:
@@ -189,9 +194,9 @@ def test_setup_connects_source_and_teacher_together_and_leaks_nothing(runtime, e
     )
     if failing:
         with pytest.raises(UserError, match=f"the {failing} 'wrong'"):
-            runtime.wait(env.setup(runtime.compute))
+            runtime.wait(env.setup(LocalFrozenHost(TrainerConfig(), runtime.compute)))
     else:
-        runtime.wait(env.setup(runtime.compute))
+        runtime.wait(env.setup(LocalFrozenHost(TrainerConfig(), runtime.compute)))
         assert all(server.connections for server in servers.values())
         runtime.wait(env.aclose())
     runtime.wait(asyncio.sleep(0))

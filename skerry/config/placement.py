@@ -1,0 +1,53 @@
+"""Settings of where sampler and trainer run."""
+
+import re
+from typing import Annotated, Literal
+
+from pydantic import AfterValidator, Field, JsonValue, NonNegativeInt, PositiveFloat, PositiveInt
+
+from skerry.config.section import Section
+
+CPU_POOL, GPU_POOL = "skerry-cpu", "skerry-gpu"
+
+_SECRET_NAME = re.compile(r"(^|[_-])(key|token|secret|password)(_id)?$", re.IGNORECASE)
+
+
+def _refuse_secrets(variables: dict[str, JsonValue]) -> dict[str, JsonValue]:
+    environment = variables.get("env")
+    named = environment.items() if isinstance(environment, dict) else []
+    if isinstance(environment, list):  # Kubernetes' form, in which `valueFrom` only points at a secret
+        named = [
+            (str(entry.get("name")), entry.get("value")) for entry in environment if isinstance(entry, dict)
+        ]
+    for name, value in named:
+        if value and _SECRET_NAME.search(name):
+            raise ValueError(f"a config is stored and logged, so set {name} in the workers' environment")
+    return variables
+
+
+class RoleConfig(Section):
+    pool: Annotated[str, Field(pattern=r"^[^/%&><]+$")] = GPU_POOL
+    image: str | None = None
+    gpus: NonNegativeInt | None = None
+    """For each job. By default, as many as the role's devices."""
+    job_variables: Annotated[dict[str, JsonValue], AfterValidator(_refuse_secrets)] = {}
+
+
+class InferenceRoleConfig(RoleConfig):
+    replicas: PositiveInt = 1
+
+
+class PlacementConfig(Section):
+    type: Literal["embedded", "pools", "colocated"] | None = None
+    """By default `pools` in a deployment's run, and else `embedded`."""
+    inference: InferenceRoleConfig = InferenceRoleConfig()
+    trainer: RoleConfig = RoleConfig()
+    """Also the one job of `colocated`."""
+    wait_minutes: PositiveFloat = 60
+    """How long services may wait for their GPUs, and then take to load."""
+    no_worker_seconds: PositiveFloat = 120
+    """How long they may wait on a pool that has no worker."""
+    lost_seconds: Annotated[float, Field(ge=5)] = 45
+    """Driver and service give each other up after this long a silence."""
+    max_restarts: NonNegativeInt = 3
+    """Of the driver, of the trainer, of a trial, and of each inference replica within an hour."""

@@ -1,0 +1,82 @@
+"""Settings of a search over other settings."""
+
+from collections.abc import Iterator
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    Discriminator,
+    Field,
+    JsonValue,
+    NonNegativeInt,
+    PositiveInt,
+    Tag,
+    field_validator,
+    model_validator,
+)
+
+from skerry.config.section import Section
+
+_SET_BY_THE_SWEEP = ("name", "store", "cache", "seed", "sweep")
+
+
+class Range(Section):
+    """Whole numbers if both ends are written as such."""
+
+    low: int | float
+    high: int | float
+    log: bool = False
+
+    @model_validator(mode="after")
+    def _check_ends(self) -> Self:
+        if self.low >= self.high or (self.log and self.low <= 0):
+            raise ValueError("a range needs low < high, and with log = true also low > 0")
+        return self
+
+
+Values = Annotated[
+    Annotated[list[JsonValue], Field(min_length=1), Tag("list")] | Annotated[Range, Tag("range")],
+    Discriminator(lambda value: "range" if isinstance(value, dict | Range) else "list"),
+]
+
+
+class SweepConfig(Section):
+    parameters: Annotated[dict[str, Values], Field(min_length=1)]
+    """Each dotted key's list of values, or its range."""
+    search: Literal["grid", "random", "optuna"] = "grid"
+    trials: PositiveInt | None = None
+    """A grid has one for each combination."""
+    seeds: Annotated[list[int], Field(min_length=1)] | None = None
+    """Each trial is run with each. By default, with the config's seed."""
+    max_concurrent: PositiveInt = 1
+    objective: str = "eval_reward"
+    """The final held-out reward, or the name of one of the last step's metrics."""
+    direction: Literal["maximize", "minimize"] = "maximize"
+    keep: NonNegativeInt = 1
+    """The best trials keep their weights."""
+
+    @field_validator("parameters", mode="before")
+    @classmethod
+    def _join_keys(cls, value: Any) -> Any:
+        """TOML makes tables of a dotted key that is not quoted."""
+        return dict(_dotted(value)) if isinstance(value, dict) else value
+
+    @model_validator(mode="after")
+    def _check_search(self) -> Self:
+        for key, values in self.parameters.items():
+            if key.partition(".")[0] in _SET_BY_THE_SWEEP:
+                raise ValueError(f"{key} cannot be searched" + "; list them in sweep.seeds" * (key == "seed"))
+            if self.search == "grid" and isinstance(values, Range):
+                raise ValueError(f"a grid needs a list of values for {key}, not a range")
+        if (self.search == "grid") == (self.trials is not None):
+            raise ValueError("`trials` is needed by a random or optuna search, and a grid has none to set")
+        if self.seeds and len(set(self.seeds)) < len(self.seeds):
+            raise ValueError("a seed is listed twice")
+        return self
+
+
+def _dotted(table: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in table.items():
+        is_table = isinstance(value, dict) and not any(
+            isinstance(value.get(end), int | float | str) for end in ("low", "high")
+        )
+        yield from _dotted(value, f"{prefix}{key}.") if is_table and value else [(prefix + key, value)]
