@@ -1,13 +1,28 @@
 name: skerry
 
-# The worker runs the skerry that is installed where it runs, so there is no code to fetch.
+# A worker runs the skerry that is installed where it runs, so there is no code to fetch.
 pull: []
 
 deployments:
   - name: default
-    description: Train a model, or resume the run that the config names.
     entrypoint: skerry.flows.train.train
-    parameters:
-      config: quickstart
-    work_pool:
-      name: skerry-cpu
+    parameters: { config: quickstart }
+    work_pool: { name: skerry-cpu }
+
+  - name: default
+    entrypoint: skerry.flows.evaluate.evaluate
+    parameters: { config: quickstart }
+    work_pool: { name: skerry-cpu }
+
+  - name: default
+    entrypoint: skerry.flows.sweep.sweep
+    parameters: { config: sweep }
+    work_pool: { name: skerry-cpu }
+
+  - name: default
+    entrypoint: skerry.flows.services.inference
+    work_pool: { name: skerry-gpu }
+
+  - name: default
+    entrypoint: skerry.flows.services.trainer
+    work_pool: { name: skerry-gpu }

@@ -12,7 +12,7 @@ import httpx
 
 from skerry.errors import UserError
 from skerry.home import home_folder
-from skerry.monitors.mlflow import embedded_database, open_client
+from skerry.monitors.mlflow_run import embedded_database, open_client
 from skerry.processes import Child, python_command
 
 _START_SECONDS = 180

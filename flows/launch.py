@@ -1,4 +1,4 @@
-"""Running the training flow in this process, for the CLI and `skerry.train`."""
+"""Running a flow in this process, for the CLI and `skerry.train`."""
 
 import asyncio
 import ctypes
@@ -10,7 +10,9 @@ import threading
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import ExitStack, closing, contextmanager
-from typing import TYPE_CHECKING, Any, TypeVar
+from functools import partial
+from importlib import import_module
+from typing import Any, TypeVar
 
 from skerry.config.load import ConfigSource, Overrides, load_config
 from skerry.errors import UserError, describe
@@ -19,22 +21,29 @@ from skerry.home import home_folder
 from skerry.libraries import configure_libraries
 from skerry.terminal import printed_warnings, without_credentials
 
-if TYPE_CHECKING:
-    from skerry.store.status import Status
-
 T = TypeVar("T")
 
 
-def launch_training(config: ConfigSource, overrides: Overrides, fork: str | None) -> "Status":
-    name = load_config(config, overrides).name  # a slip in the config should not wait for a server
+def launch_flow(name: str, config: ConfigSource, overrides: Overrides, *arguments: Any) -> Any:
+    """Run one of the driver flows, and return its result."""
+    run_name = load_config(config, overrides).name  # a slip in the config should not wait for a server
+
+    def prepare() -> Callable[[], Any]:
+        flow = getattr(import_module(f"skerry.flows.{name}"), name).with_options(flow_run_name=run_name)
+        return partial(flow, _as_json(config), _as_json(overrides), *arguments)
+
+    return launch(prepare)
+
+
+def launch(prepare: Callable[[], Callable[[], T]]) -> T:
+    """`prepare` does the imports, which take seconds, while the server starts."""
     configure_libraries()
 
-    def run() -> "Status":
+    def run() -> T:
         with printed_warnings(), _terminate_by_exception(), _prefect_server() as wait_until_ready:
-            from skerry.flows.train import train  # takes seconds, in which the server starts
-
+            call = prepare()
             wait_until_ready()
-            return train.with_options(flow_run_name=name)(_as_json(config), _as_json(overrides), fork)
+            return call()
 
     try:
         asyncio.get_running_loop()
@@ -66,9 +75,7 @@ def _prefect_server() -> Iterator[Callable[[], None]]:
             server.wait_until_ready()
             return
         with get_client(sync_client=True) as client:
-            if error := client.api_healthcheck():
-                url = without_credentials(str(client.api_url))
-                raise UserError(f"the Prefect server at {url} does not answer ({describe(error)})")
+            require_answer(client)
 
     with ExitStack() as stack:
         if not settings.get_current_settings().api.url:
@@ -85,6 +92,12 @@ def _prefect_server() -> Iterator[Callable[[], None]]:
         stack.callback(APILogWorker.drain_all, timeout=15)
         stack.callback(EventsWorker.drain_all, timeout=15)
         yield wait_until_ready
+
+
+def require_answer(client: Any) -> None:
+    if error := client.api_healthcheck():
+        url = without_credentials(str(client.api_url))
+        raise UserError(f"the Prefect server at {url} does not answer ({describe(error)})")
 
 
 def _is_not_prefects(record: logging.LogRecord) -> bool:

@@ -1,12 +1,14 @@
 """The training flow. The whole algorithm is here, as calls to tasks."""
 
-from typing import Any
-
 from prefect import flow
+from prefect.client.schemas.objects import State
 from prefect.runtime import flow_run
 
-from skerry.config.load import load_config
+from skerry.config.schema import Config
+from skerry.flows.driver import drive
+from skerry.flows.jobs import Deployments
 from skerry.flows.orchestration import mark_crashed, prefect_location
+from skerry.flows.parameters import ConfigParameter, OverridesParameter
 from skerry.monitors.console import ConsoleMonitor
 from skerry.monitors.mlflow import MlflowMonitor
 from skerry.run.attempt import open_run
@@ -23,22 +25,23 @@ from skerry.tasks.train_step import train_step
 
 @flow(persist_result=False, result_serializer="json", retries=0)
 def train(
-    config: str | dict[str, Any],
-    overrides: list[str] | dict[str, Any] | None = None,
-    fork: str | None = None,
-) -> Status:
+    config: ConfigParameter, overrides: OverridesParameter = None, fork: str | None = None
+) -> Status | State:
     """Train a model, or resume the run that the config names.
 
     Args:
-        config: A TOML file, a recipe's name, or the same keys as an object.
-        overrides: Settings to change, such as `optimizer.lr=1e-5`.
+        config: A recipe's name, the URI that `skerry deploy CONFIG` printed, or a TOML file's path or URI.
+        overrides: Settings to change, such as `optimizer.lr=1e-5` or `name=second-try`.
         fork: `RUN[@STEP]`, a checkpoint to start from.
     """
-    settings = load_config(config, overrides)
+    return drive(config, overrides, lambda settings: _attempt(settings, fork))
+
+
+def _attempt(settings: Config, fork: str | None) -> Status:
     with (
         ConsoleMonitor(settings.steps) as console,
-        open_run(settings, fork, flow_run.id, on_dead_flow_run=mark_crashed) as run,
-        MlflowMonitor(settings, run.store) as mlflow,
+        open_run(settings, fork, flow_run.id, on_dead_flow_run=mark_crashed, pools=Deployments()) as run,
+        MlflowMonitor(run.store) as mlflow,
     ):
         console.log_start(
             str(run.store.root), run.step, {"Prefect": prefect_location(), "MLflow": mlflow.location}

@@ -9,8 +9,9 @@ from skerry.errors import UserError
 
 if TYPE_CHECKING:
     from skerry.store.status import Status
+    from skerry.store.sweep_store import SweepStatus
 
-__all__ = ["UserError", "rewards", "train"]
+__all__ = ["UserError", "rewards", "sweep", "train"]
 
 
 def train(
@@ -29,6 +30,16 @@ def train(
     Raises:
         UserError: For anything that the caller can mend.
     """
-    from skerry.flows.launch import launch_training  # keeps `import skerry` quick
+    from skerry.flows.launch import launch_flow  # keeps `import skerry` quick
 
-    return launch_training(config, overrides, fork)
+    return launch_flow("train", config, overrides, fork)
+
+
+def sweep(
+    config: str | PathLike[str] | Mapping[str, Any],
+    overrides: Sequence[str] | Mapping[str, Any] | None = None,
+) -> "SweepStatus":
+    """Run or resume the config's sweep, as `skerry sweep` does, and return its trials and the best."""
+    from skerry.flows.launch import launch_flow
+
+    return launch_flow("sweep", config, overrides)

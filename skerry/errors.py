@@ -13,6 +13,18 @@ class Refused(UserError):
         self.status = status
 
 
+class Interrupted(Exception):
+    """A step was abandoned on request, before it changed any weight."""
+
+
+class OutOfStep(Exception):
+    """One rank has failed where the others wait for it, so all have to end. Its cause says why."""
+
+
+class TrainerLost(UserError):
+    """The trainer's service died or fell silent. The run can go on from its last checkpoint."""
+
+
 def describe(error: BaseException) -> str:
     """An exception as one short line, for quoting inside a message."""
     text = " ".join(str(error).split())[:500]

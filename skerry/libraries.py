@@ -18,3 +18,8 @@ def configure_libraries() -> None:
     """Call before importing them. A user's own setting wins."""
     for name, value in _DEFAULTS.items():
         os.environ.setdefault(name, value)
+    # Docker passes on as empty what the worker lacks, and botocore takes that for a value.
+    for name in [
+        name for name, value in os.environ.items() if not value and name.startswith(("AWS_", "HF_"))
+    ]:
+        del os.environ[name]

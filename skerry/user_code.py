@@ -69,7 +69,7 @@ def _import_file(file: Path) -> ModuleType:
     # Keyed by content, so that a notebook that edits the file and trains again gets the new code.
     key = (file, digest("source", _sources(file)))
     if key not in _loaded_files:
-        roots = _import_roots(file)
+        roots = import_roots(file)
         sys.path[:0] = [str(root) for root in roots if str(root) not in sys.path]
         package = file.parent.relative_to(roots[0]).parts
         module = ModuleType(".".join([*package, f"_skerry_{file.stem}_{key[1][:8]}"]))
@@ -81,7 +81,7 @@ def _import_file(file: Path) -> ModuleType:
     return _loaded_files[key]
 
 
-def _import_roots(file: Path) -> list[Path]:
+def import_roots(file: Path) -> list[Path]:
     """Where its imports are found: above the package that it is in, and beside it."""
     outside = next(folder for folder in file.parents if not (folder / "__init__.py").exists())
     return list(dict.fromkeys([outside, file.parent]))
@@ -98,10 +98,15 @@ def _module_file(module: str) -> Path | None:
 
 
 def _sources(file: Path) -> list[str]:
+    return list(source_files(file).values())
+
+
+def source_files(file: Path) -> dict[Path, str]:
+    """The text of a file and of the neighbours that it imports."""
     texts: dict[Path, str] = {}
     waiting = [file]
     # For an installed package, following imports would take in every library beside it.
-    roots = [] if "site-packages" in file.parts else _import_roots(file)
+    roots = [] if "site-packages" in file.parts else import_roots(file)
     while waiting:
         if (path := waiting.pop()) not in texts:
             try:
@@ -110,7 +115,7 @@ def _sources(file: Path) -> list[str]:
                 waiting += [found for root in roots for found in _imported_neighbours(tree, path, root)]
             except (OSError, SyntaxError, ValueError) as error:
                 raise UserError(f"{path} cannot be read: {describe(error)}") from error
-    return list(texts.values())
+    return texts
 
 
 def _imported_neighbours(tree: ast.AST, path: Path, root: Path) -> Iterator[Path]:

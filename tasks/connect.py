@@ -10,4 +10,4 @@ from skerry.tasks.references import PolicyRef
 @task(task_run_name="connect-clients", timeout_seconds=3 * HOURS, **retried(2, 10, 30), **NEVER_CACHED)
 def connect_clients(run: Run) -> PolicyRef:
     run.runtime.wait(run.connect())
-    return PolicyRef(run.step, run.trainer.version)
+    return PolicyRef(run.step, run.placement.version)

@@ -1,10 +1,12 @@
 """Scoring the policy on held-out tasks."""
 
-from dataclasses import asdict, astuple
-from importlib.metadata import version
+from contextlib import suppress
+from dataclasses import asdict, astuple, replace
+from pathlib import Path
 from typing import Any
 
 from prefect import task
+from prefect.filesystems import RemoteFileSystem
 
 from skerry.concurrency import gather
 from skerry.envs.evaluation import Replay, evaluate_env
@@ -12,6 +14,9 @@ from skerry.episodes import Client, Completion, Request
 from skerry.hashing import digest
 from skerry.records import EvalRecord
 from skerry.run.run import Run
+from skerry.storage.location import Location
+from skerry.storage.locks import in_turn
+from skerry.store.cache import shared_cache
 from skerry.tasks.policies import HOURS, NEVER_CACHED, retried
 from skerry.tasks.references import PolicyRef
 
@@ -30,13 +35,24 @@ def evaluate(run: Run, policy: PolicyRef) -> list[EvalRecord]:
 
 def _base_model_client(run: Run, env: str) -> Client:
     """Runs that start from one model share its completions. Their rewards are computed anew."""
-    requests = _eval_requests(run, env)
-    decisive = [version("skerry"), version("transformers"), run.plan.inference.model_dump()]
-    key = digest(
-        "completions", [run.runtime.call(run.trainer.policy.fingerprint), decisive, *map(astuple, requests)]
-    )
-    completions = [Completion(**fields) for fields in sample_base_model(run, env, key)]
+    requests, cache = _eval_requests(run, env), shared_cache(run.config)
+    fingerprint = run.runtime.wait(run.placement.fingerprint(run.plan.model))
+    # A greedy completion does not depend on its seed, so runs with other seeds share it too.
+    decisive = [astuple(request if request.temperature else replace(request, seed=0)) for request in requests]
+    key = digest("completions", [fingerprint, *decisive])
+    sample = sample_base_model.with_options(result_storage=_result_storage(cache))
+    with in_turn(cache / "turns" / key):  # of trials that start together, one samples
+        completions = [Completion(**fields) for fields in sample(run, env, key)]
     return Replay(dict(zip(requests, completions, strict=True)), run.engine)
+
+
+def _result_storage(cache: Location) -> Any:
+    if not cache.is_remote:
+        return Path(cache)
+    storage, name = RemoteFileSystem(basepath=str(cache)), f"skerry-{digest('cache', str(cache))[:16]}"
+    with suppress(ValueError):  # it exists
+        storage.save(name)
+    return RemoteFileSystem.load(name)
 
 
 @task(

@@ -1,3 +1,4 @@
+import logging
 import os
 import signal
 import tempfile
@@ -42,6 +43,34 @@ def project(tmp_path, model, monkeypatch):
     write_project(tmp_path, model)
     monkeypatch.chdir(tmp_path)
     return tmp_path
+
+
+@pytest.fixture(scope="session")
+def moto_url():
+    from moto.server import ThreadedMotoServer
+
+    logging.getLogger("werkzeug").setLevel(logging.ERROR)
+    server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
+    server.start()
+    yield f"http://127.0.0.1:{server.get_host_and_port()[1]}"
+    server.stop()
+
+
+@pytest.fixture
+def bucket(moto_url, monkeypatch):
+    """A new bucket, as a Location. Leases on it run out quickly."""
+    from servers import new_bucket
+
+    monkeypatch.setattr("skerry.storage.locks.LEASE_SECONDS", 3)
+    with new_bucket(moto_url) as location:
+        yield location
+
+
+@pytest.fixture(params=["folder", "s3"])
+def root(request, tmp_path):
+    from skerry.storage.location import Location
+
+    return (request.getfixturevalue("bucket") if request.param == "s3" else Location(tmp_path)) / "runs [1]"
 
 
 @pytest.fixture(scope="session")
@@ -101,7 +130,7 @@ def endpoint():
 
 @pytest.fixture
 def mlflow():
-    from skerry.monitors.mlflow import open_client
+    from skerry.monitors.mlflow_run import open_client
 
     return open_client(None)
 

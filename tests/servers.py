@@ -8,12 +8,33 @@ import threading
 from contextlib import ExitStack, contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from types import SimpleNamespace
+from uuid import uuid4
 
+import boto3
 import httpx
+import pytest
+from s3fs import S3FileSystem
 from tiny import END_OF_TURN, wait_for
 
 from skerry.inference.vllm_process import CPU_DEFAULTS
 from skerry.processes import Child
+from skerry.storage.location import Location
+
+
+@contextmanager
+def new_bucket(endpoint, **credentials):
+    """Points this process and its children at that S3 server."""
+    with pytest.MonkeyPatch.context() as patch:
+        for name, value in {
+            "AWS_ENDPOINT_URL": endpoint,
+            "AWS_DEFAULT_REGION": "us-east-1",
+            **credentials,
+        }.items():
+            patch.setenv(name, value)
+        S3FileSystem.clear_instance_cache()
+        boto3.Session().client("s3").create_bucket(Bucket=(name := f"test-{uuid4().hex[:8]}"))
+        yield Location(f"s3://{name}")
+        S3FileSystem.clear_instance_cache()
 
 
 @contextmanager

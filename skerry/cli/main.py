@@ -5,7 +5,7 @@ import sys
 import time
 from contextlib import ExitStack, closing, redirect_stdout
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from cyclopts import App, CycloptsError, Parameter, validators
 
@@ -39,9 +39,9 @@ def train(
     ] = None,
 ) -> None:
     """Train a model. The same command again resumes."""
-    from skerry.flows.launch import launch_training
+    from skerry.flows.launch import launch_flow
 
-    launch_training(config, overrides, fork)
+    launch_flow("train", config, overrides, fork)
 
 
 @app.command(sort_key=1)
@@ -78,24 +78,27 @@ def evaluate(
     from skerry.config.load import load_config
 
     settings = load_config(config, overrides)
-    if model:
-        settings = settings.model_copy(update={"model": _exported_if_run(model), "revision": None})
 
     from skerry.cli.reports import describe_evaluation, evaluation_json
-    from skerry.run.evaluate import evaluate_config
+    from skerry.run.evaluate import evaluate_config, with_model
 
     with printed_warnings(), redirect_stdout(sys.stderr):
-        results = evaluate_config(settings, limit)
+        results = evaluate_config(with_model(settings, model), limit)
     _print((evaluation_json if json else describe_evaluation)(results, with_samples=limit is not None))
 
 
 @app.command(sort_key=3)
 def status(run: Annotated[str, Parameter(help="STORE/NAME.")], /, *, json: AsJson = False) -> None:
-    """Show a run's state, steps and evaluations."""
-    from skerry.cli.reports import describe_status
+    """Show a run's state, steps and evaluations, or a sweep's trials."""
+    from skerry.cli.reports import describe_status, describe_sweep
     from skerry.store.run_store import RunStore
     from skerry.store.status import read_status
+    from skerry.store.sweep_store import SweepStore
 
+    if SweepStore(run).info():
+        trials = SweepStore(run).status()
+        _print(trials.model_dump(mode="json") if json else describe_sweep(trials))
+        return
     found = read_status(RunStore(run))
     _print(found.model_dump() if json else describe_status(found))
 
@@ -107,7 +110,7 @@ def export(
     *,
     step: str = "last",
     merge: Annotated[bool, Parameter(negative="--no-merge")] = True,
-    output: Path | None = None,
+    output: str | None = None,
     register: str | None = None,
 ) -> None:
     """Write one of a run's checkpoints as a Hugging Face model.
@@ -115,22 +118,65 @@ def export(
     Args:
         step: A step's number, `best` by evaluation, or `last` (the default).
         merge: Merge LoRA into the weights (the default), or write the adapter alone.
-        output: A new folder. By default, one under the run's `exports`.
+        output: A new folder, local or on S3. By default, one under the run's `exports`.
         register: Also upload it to MLflow, as a new version of the registered model of this name.
     """
     from skerry.monitors.registry import register_model
     from skerry.run.export import export_checkpoint
+    from skerry.storage.location import Location
     from skerry.store.run_store import RunStore
 
     store = RunStore(run)
     with printed_warnings():
-        folder, number = export_checkpoint(store, step, merge, output)
+        folder, number = export_checkpoint(store, step, merge, Location(output) if output else None)
     show(f"Step {number}: {folder}")
     if register:
         show(f"Registered as {register}, version {register_model(register, folder, store, number)}")
 
 
 @app.command(sort_key=5)
+def sweep(config: ConfigName, /, *, overrides: Settings = None) -> None:
+    """Run the trials of the config's sweep table. The same command again resumes."""
+    from skerry.flows.launch import launch_flow
+
+    launch_flow("sweep", config, overrides)
+
+
+@app.command(sort_key=6)
+def deploy(
+    config: ConfigName | None = None,
+    /,
+    *,
+    overrides: Settings = None,
+    cron: str | None = None,
+    timezone: str | None = None,
+    include: Annotated[list[Path] | None, Parameter(json_list=False)] = None,
+    pool_type: Literal["process", "docker", "kubernetes"] = "process",
+    image: str | None = None,
+) -> None:
+    """Create the work pools and deployments, and upload a config with the data and code that it names.
+
+    Args:
+        config: A TOML file or a recipe's name. It also gets a deployment under its own name.
+        cron: When that deployment starts by itself, such as `0 2 * * *`.
+        timezone: Of the schedule. UTC by default.
+        include: A file that the config's code opens. Repeatable.
+        pool_type: Of the pools that are missing. `process` by default.
+        image: The default image of the pools that are missing.
+    """
+    from skerry.config.load import load_config
+
+    settings = load_config(config, overrides) if config else None
+
+    from skerry.flows.deploy import deploy as register
+
+    with printed_warnings():
+        register(
+            settings, cron=cron, timezone=timezone, included=include or [], pool_type=pool_type, image=image
+        )
+
+
+@app.command(sort_key=7)
 def ui(*, prefect_port: int = 4200, mlflow_port: int = 5000) -> None:
     """Serve the embedded Prefect and MLflow UIs on loopback, until interrupted.
 
@@ -153,18 +199,6 @@ def ui(*, prefect_port: int = 4200, mlflow_port: int = 5000) -> None:
             time.sleep(1)
             for server in servers:
                 server.require_alive()
-
-
-def _exported_if_run(model: str) -> str:
-    from skerry.store.run_store import RunStore
-    from skerry.store.status import read_status
-
-    if not Path(model, "run.json").exists():
-        return model
-    found = read_status(RunStore(model))
-    if found.model_uri is None:
-        raise UserError(f"{model} is {found.state} at step {found.step}, and has not exported that step")
-    return found.model_uri
 
 
 def _print(output: str | dict[str, Any]) -> None:

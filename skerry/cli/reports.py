@@ -5,11 +5,13 @@ from textwrap import indent
 from typing import TYPE_CHECKING, Any
 
 from skerry.episodes import Group
+from skerry.monitors.trials import describe_best, describe_trial
 from skerry.records import EvalRecord
 
 if TYPE_CHECKING:
     from skerry.run.check import CheckReport
     from skerry.store.status import Status
+    from skerry.store.sweep_store import SweepStatus
 
 Evaluation = Sequence[tuple[EvalRecord, list[Group]]]
 
@@ -81,6 +83,12 @@ def describe_status(status: "Status") -> str:
     lines += [f"eval at step {record.step}, {record}" for record in status.evals]
     lines.append(f"checkpoints: {', '.join(map(str, status.checkpoints)) or 'none'}")
     return "\n".join([*lines, f"model: {status.model_uri or 'not exported yet'}"])
+
+
+def describe_sweep(status: "SweepStatus") -> str:
+    trials = [describe_trial(trial, status.objective) for trial in status.trials]
+    state = "running" if status.is_running else "not running"
+    return "\n".join([f"{status.sweep}: a sweep, {state}", *trials, describe_best(status)])
 
 
 def _samples(groups: Sequence[Group]) -> list[dict[str, Any]]:

@@ -1,9 +1,11 @@
 """From a file, `SKERRY_*` variables and `--set` to a validated config."""
 
+import json
 import os
 import tomllib
 from collections.abc import Iterator, Mapping, Sequence
 from difflib import get_close_matches
+from io import BytesIO, TextIOWrapper
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +14,10 @@ from pydantic_settings import BaseSettings, EnvSettingsSource
 
 from skerry.config.messages import explain, unknown_key
 from skerry.config.paths import FREE_FORM_TABLES, anchor_paths
+from skerry.config.remote import anchor_on_s3, fetch_code
 from skerry.config.schema import Config
 from skerry.errors import UserError, describe
+from skerry.storage.location import Location
 
 ConfigSource = str | os.PathLike[str] | Mapping[str, Any]
 Overrides = Sequence[str] | Mapping[str, Any] | None
@@ -26,35 +30,41 @@ def load_config(source: ConfigSource, overrides: Overrides = None) -> Config:
     if isinstance(source, Mapping):
         values, folder, label = _plain(source), Path.cwd(), "config"
     else:
-        file = _find_file(os.fspath(source))
-        values, folder, label = _read_toml(file), file.absolute().parent, os.fspath(source)
-        values.setdefault("name", file.stem)
+        file = _find_file(label := os.fspath(source).strip())
+        values, folder = _read_file(file), Path.cwd() if file.is_remote else Path(file.parent)
+        values.setdefault("name", Path(file.name).stem)
+        if file.is_remote:
+            anchor_on_s3(values, file.parent)
     anchor_paths(values, [folder])
-    for key, value in [*_variables(), *_overrides(overrides)]:
+    for key, value in [*_variables(), *parse_overrides(overrides)]:
         _assign(values, key, value)
     anchor_paths(values, [Path.cwd(), folder])
     try:
-        return Config.model_validate(values)
+        return Config.model_validate(fetch_code(values))
     except ValidationError as error:
         raise UserError(f"{label}: {explain(error, values)}") from None
 
 
-def _find_file(name: str) -> Path:
+def _find_file(name: str) -> Location:
     recipes = {path.stem: path for path in sorted(RECIPES.glob("*.toml"))}
-    if (file := Path(name).expanduser()).is_file():
-        return file
+    if "://" in name or Path(name).expanduser().is_file():
+        return Location(name)
     if name not in recipes:
         raise UserError(f"{name} is neither a config file nor a recipe ({', '.join(recipes)})")
-    return recipes[name]
+    return Location(recipes[name])
 
 
-def _read_toml(file: Path) -> dict[str, Any]:
+def _read_file(file: Location) -> dict[str, Any]:
+    """TOML, or the JSON that `skerry deploy` uploads."""
+    kind, parse = ("JSON", json.loads) if file.name.endswith(".json") else ("TOML", tomllib.loads)
     try:
-        return tomllib.loads(file.read_text(encoding="utf-8-sig"))
+        return dict(parse(TextIOWrapper(BytesIO(file.read_bytes()), encoding="utf-8-sig").read()))
+    except FileNotFoundError:
+        raise UserError(f"the config {file} does not exist") from None
     except UnicodeDecodeError:
         raise UserError(f"{file} is not UTF-8 text; save it as UTF-8") from None
-    except (OSError, tomllib.TOMLDecodeError) as error:
-        raise UserError(f"{file} cannot be read as TOML ({describe(error)})") from None
+    except (OSError, TypeError, ValueError) as error:
+        raise UserError(f"{file} cannot be read as {kind} ({describe(error)})") from None
 
 
 def _variables() -> Iterator[tuple[str, Any]]:
@@ -73,7 +83,7 @@ def _variables() -> Iterator[tuple[str, Any]]:
                 raise UserError(f"{name.upper()}: {problem} Nested keys are joined by two underscores.")
 
 
-def _overrides(overrides: Overrides) -> Iterator[tuple[str, Any]]:
+def parse_overrides(overrides: Overrides) -> Iterator[tuple[str, Any]]:
     if isinstance(overrides, Mapping):
         yield from _plain(overrides).items()
         return

@@ -14,13 +14,9 @@ _SECRET_NAME = re.compile(r"(^|[_-])(key|token|secret|password)(_id)?$", re.IGNO
 
 def _refuse_secrets(variables: dict[str, JsonValue]) -> dict[str, JsonValue]:
     environment = variables.get("env")
-    named = environment.items() if isinstance(environment, dict) else []
-    if isinstance(environment, list):  # Kubernetes' form, in which `valueFrom` only points at a secret
-        named = [
-            (str(entry.get("name")), entry.get("value")) for entry in environment if isinstance(entry, dict)
-        ]
-    for name, value in named:
-        if value and _SECRET_NAME.search(name):
+    for name, value in environment.items() if isinstance(environment, dict) else ():
+        is_placeholder = re.fullmatch(r"\{\{ *\$\w+ *\}\}", str(value))  # which the worker fills from its own
+        if value and _SECRET_NAME.search(name) and not is_placeholder:
             raise ValueError(f"a config is stored and logged, so set {name} in the workers' environment")
     return variables
 

@@ -13,10 +13,10 @@ import torch
 
 from skerry.concurrency import gather
 from skerry.config.inference import VllmConfig
-from skerry.episodes import Completion, Request, Sample
+from skerry.episodes import Completion, Request
 from skerry.errors import Refused, UserError
 from skerry.inference.endpoint import Endpoint, Unavailable
-from skerry.inference.engine import WeightWriter
+from skerry.inference.engine import WeightWriter, probe_sample
 from skerry.inference.vllm_process import Serving, VllmProcess
 from skerry.inference.vllm_server import Published, VllmServer
 
@@ -25,10 +25,11 @@ logger = logging.getLogger(__name__)
 T = TypeVar("T")
 
 _TRIES = 3
-_PROBE_TEXT = "A skerry is a small rocky island. If 3 boats each carry 14 people, then 42 people land on it."
 
 
 class VllmEngine:
+    """Until the first publish it serves the model as it was loaded."""
+
     def __init__(self, config: VllmConfig, serving: Serving, folder: Path, log: Path) -> None:
         self._serving, self._folder = serving, folder
         self._name = f"skerry-{uuid4().hex[:8]}"
@@ -39,8 +40,7 @@ class VllmEngine:
         else:
             process = VllmProcess(config, serving, log)
             self._servers = [VllmServer(process.endpoint, serving, self._name, process)]
-        ids = serving.model.tokenizer.encode(_PROBE_TEXT)[: serving.context_length - 1]
-        self._probe = Sample(tuple(ids[:1]), ids[1:], [], temperature=1.0)
+        self._probe = probe_sample(serving.model)
         self._published: Published | None = None
         self._is_asleep = False
         self._slots = asyncio.Semaphore(config.max_concurrent)
@@ -91,14 +91,13 @@ class VllmEngine:
         await gather(server.aclose() for server in self._servers)
         shutil.rmtree(self._folder, ignore_errors=True)
 
-    async def _route(self, call: Callable[[VllmServer, Published], Awaitable[T]]) -> T:
+    async def _route(self, call: Callable[[VllmServer, Published | None], Awaitable[T]]) -> T:
         async with self._slots:
             for attempt in range(1, _TRIES + 1):
                 async with self._door:
                     server = min(self._servers, key=lambda server: server.in_flight)
                     server.in_flight += 1
                 published, revivals = self._published, server.revivals
-                assert published is not None
                 try:
                     return await call(server, published)
                 except (Unavailable, Refused) as error:
@@ -114,13 +113,15 @@ class VllmEngine:
                         await self._load(server, self._published or published, problem)
         raise UserError(f"{server.endpoint.name} failed {_TRIES} times on one request ({problem})")
 
-    async def _load(self, server: VllmServer, published: Published, problem: str | None = None) -> None:
+    async def _load(
+        self, server: VllmServer, published: Published | None, problem: str | None = None
+    ) -> None:
         for _ in range(_TRIES):
             if problem:
                 logger.warning("%s failed (%s). It is being brought back.", server.endpoint.name, problem)
                 await server.revive()
             try:
-                return await server.load(published)
+                return await server.load(published) if published else None
             except Unavailable as error:
                 problem = str(error)
         raise UserError(f"{server.endpoint.name} failed {_TRIES} times to take new weights ({problem})")

@@ -75,7 +75,7 @@ def serve_arguments(config: VllmConfig, serving: Serving) -> list[str]:
         serving.lora_layers
     ):  # else vLLM wraps the output layer too, and on a CPU crashes when it scores a batch
         flags += ["--lora-target-modules", *serving.lora_layers]
-    return ["serve", serving.model.name, *flags, *config.args]
+    return ["serve", serving.model.fetch(), *flags, *config.args]
 
 
 class VllmProcess:

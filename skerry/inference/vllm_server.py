@@ -41,8 +41,9 @@ class VllmServer:
         settings = self.endpoint.settings
         if self._process:
             await self._process.restart()
+        name = self._serving.model.fetch() if self._process else self._serving.model.name
         seconds = settings.outage_seconds if self.revivals else settings.connect_seconds
-        self._base = (await self.endpoint.wait_until_serving(self._serving.model.name, seconds))["id"]
+        self._base = (await self.endpoint.wait_until_serving(name, seconds))["id"]
         await self.endpoint.patiently(self._make_ready, seconds)
         self.revivals += 1
         self._last_probe = None
@@ -62,10 +63,12 @@ class VllmServer:
         if wire.read_completion(reply, request).logprobs != [0]:
             raise UserError(f"{self.endpoint.name} must run with --logprobs-mode processed_logprobs")
 
-    async def generate(self, request: Request, published: Published) -> Completion:
+    async def generate(self, request: Request, published: Published | None) -> Completion:
         body = wire.completion_body(self._adapter or self._base, request, self._serving.model.stop_ids)
         reply = await self.endpoint.call("completions", body | {"return_weight_versions": True})
         completion = wire.read_completion(reply, request)
+        if published is None:
+            return completion
         labels = {span["version"] for span in reply["choices"][0]["weight_versions"]}
         if labels != {published.label}:
             raise Unavailable(f"it has weights {sorted(labels)}, not {published.label!r}")

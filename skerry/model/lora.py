@@ -1,8 +1,10 @@
 """LoRA adapters through peft, which is imported only by the runs that use it."""
 
+from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors.torch import load_file
 
 from skerry.config.schema import LoraConfig
 from skerry.errors import UserError, describe
@@ -33,6 +35,12 @@ def add_lora(module: Any, config: LoraConfig, seed: int) -> Any:
             return peft.get_peft_model(module, settings, autocast_adapter_dtype=False)
         except ValueError as error:
             raise UserError(f"LoRA cannot be added to this model ({describe(error)})") from error
+
+
+def load_adapter(adapters: Any, folder: Path) -> None:
+    import peft
+
+    peft.set_peft_model_state_dict(adapters, load_file(folder / "adapter_model.safetensors"))
 
 
 def merge_adapter(module: Any, folder: str) -> Any:

@@ -1,6 +1,5 @@
 """A loaded model, and whether the tuned path can serve it."""
 
-import hashlib
 import logging
 import sys
 from collections.abc import Sequence
@@ -19,7 +18,7 @@ from skerry.config.schema import LoraConfig, TrainerConfig
 from skerry.errors import UserError, describe
 from skerry.model.attention import IMPLEMENTATION, Attention, TreeAttention, soft_cap
 from skerry.model.cpu import keep_freed_memory, tune_layers
-from skerry.model.lora import add_lora, merge_adapter
+from skerry.model.lora import add_lora, load_adapter, merge_adapter
 from skerry.model.source import ModelSource, progress_bars_off
 from skerry.model.tree import PrefixTree
 
@@ -35,7 +34,12 @@ class Policy:
     """The one copy of the model that the local engine samples from and the trainer updates."""
 
     def __init__(
-        self, module: Any, stop_ids: frozenset[int], lora: LoraConfig | None = None, seed: int = 0
+        self,
+        module: Any,
+        stop_ids: frozenset[int],
+        lora: LoraConfig | None = None,
+        seed: int = 0,
+        staged: bool = False,
     ) -> None:
         self.module = module.eval()  # dropout stays off in training too
         self.stop_ids = stop_ids
@@ -52,7 +56,7 @@ class Policy:
         self.adapters = add_lora(module, lora, seed).eval() if lora else None
         if not self.tuned:
             logger.warning("This %s model runs on the plain path, which is slower.", module.config.model_type)
-        elif self.device.type == "cpu" and self.dtype == torch.float32:
+        elif self.device.type == "cpu" and self.dtype == torch.float32 and not staged:
             keep_freed_memory()
             tune_layers(module)
 
@@ -87,22 +91,28 @@ class Policy:
             if isinstance(layer, GradientCheckpointingLayer):
                 layer.forward = partial(_checkpointed, layer.forward)
 
-    def save(self, folder: Path) -> None:
+    def saved_tensors(self) -> dict[str, Tensor]:
+        """What `save` writes, by name. Tied weights are one object."""
+        tensors = (self.adapters or self.module).state_dict(keep_vars=True)
+        return {name: tensor for name, tensor in tensors.items() if not self.adapters or "lora_" in name}
+
+    def save(self, folder: Path, tensors: dict[str, Tensor] | None = None) -> None:
         """In Hugging Face format and in the compute dtype. With LoRA, the adapters alone."""
         if self.adapters:
-            self.adapters.save_pretrained(folder, save_embedding_layers=False)
+            self.adapters.save_pretrained(folder, save_embedding_layers=False, state_dict=tensors)
             self.module.generation_config.save_pretrained(folder)
         else:
-            with progress_bars_off():
-                self.module.save_pretrained(folder)
+            with progress_bars_off():  # files of this size are hashed and sent side by side
+                self.module.save_pretrained(folder, state_dict=tensors, max_shard_size="2GB")
 
-    def fingerprint(self) -> str:
-        """A hash of all that decides the model's output on this machine. It reads every weight."""
-        machine = [torch.__version__, self.device.type, torch.get_num_threads(), sorted(self.stop_ids)]
-        hashed = hashlib.sha256(f"{machine} {self.module.config.to_json_string()}".encode())
-        for parameter in self.module.parameters():
-            hashed.update(parameter.detach().cpu().flatten().view(torch.uint8).numpy().data)
-        return hashed.hexdigest()
+    def load(self, folder: Path) -> None:
+        """Take the weights that `save` wrote."""
+        if self.adapters:
+            load_adapter(self.adapters, folder)
+        else:
+            with progress_bars_off():
+                saved = type(self.module).from_pretrained(folder, dtype=self.dtype)
+            self.module.load_state_dict(saved.state_dict())
 
     def _can_be_tuned(self) -> bool:
         config = self.module.config
@@ -150,13 +160,19 @@ def choose_device(config: TrainerConfig) -> tuple[torch.device, torch.dtype]:
 
 
 def load_policy(
-    source: ModelSource, config: TrainerConfig, lora: LoraConfig | None = None, seed: int = 0
+    source: ModelSource,
+    config: TrainerConfig,
+    lora: LoraConfig | None = None,
+    seed: int = 0,
+    staged: bool = False,
 ) -> Policy:
+    """A staged policy is still to be sharded, so it stays on the CPU as views of the mapped files."""
     device, dtype = choose_device(config)
+    location = source.fetch()
     try:
         with nullcontext() if sys.stderr.isatty() else progress_bars_off():
             loaded: Any = AutoModelForCausalLM.from_pretrained(
-                source.name, revision=source.commit, dtype=dtype, output_loading_info=True
+                location, revision=source.commit, dtype=dtype, output_loading_info=True
             )
     except Exception as error:
         raise UserError(f"the weights of {source.name!r} cannot be loaded ({describe(error)})") from error
@@ -165,10 +181,13 @@ def load_policy(
         raise UserError(f"model {source.name!r} lacks {len(missing)} of its tensors, such as {missing[0]}")
     if source.adapter:
         module = merge_adapter(module, source.adapter)
-    # Loaded tensors may be views of the mapped file, whose alignment can change how BLAS rounds.
-    for parameter in module.parameters():
-        parameter.data = parameter.data.to(device, copy=True)
-    policy = Policy(module.to(device).requires_grad_(), source.stop_ids, lora, seed)
+    if not staged:
+        # Loaded tensors may be views of the mapped file, whose alignment can change how BLAS rounds.
+        for parameter in module.parameters():
+            parameter.data = parameter.data.to(device, copy=True)
+        module.to(device)
+    policy = Policy(module.requires_grad_(), source.stop_ids, lora, seed, staged)
     if policy.adapters:
         policy.adapters.active_peft_config.revision = source.commit
+        policy.adapters.active_peft_config.base_model_name_or_path = source.name
     return policy

@@ -2,12 +2,13 @@
 
 import hashlib
 import json
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from fnmatch import fnmatch
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from huggingface_hub import snapshot_download
@@ -15,20 +16,25 @@ from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoModelForCa
 from transformers.generation.configuration_utils import GenerationConfig
 from transformers.utils import logging
 
+from skerry.config.schema import Config
 from skerry.errors import UserError, describe
 from skerry.hashing import digest
+
+if TYPE_CHECKING:  # trainer and sampler must load without fsspec
+    from skerry.storage.mirror import Mirror
 
 _SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model"]
 
 
 @dataclass(frozen=True)
 class ModelSource:
-    name: str  # a hub id or a folder
+    name: str  # a hub id, a folder, or one on S3
     commit: str | None  # None for a folder
     config: Any
     tokenizer: Any
     stop_ids: frozenset[int]
     adapter: str | None = None  # a folder whose LoRA adapter is merged in on loading
+    mirror: "Mirror | None" = None
 
     @property
     def context_length(self) -> int | None:
@@ -45,38 +51,48 @@ class ModelSource:
         with torch.device("meta"):
             return AutoModelForCausalLM.from_config(self.config)
 
+    def fetch(self) -> str:
+        """What transformers and vLLM can load it by. The weights of one on S3 are downloaded only now."""
+        return str(self.mirror.fetch()) if self.mirror else self.name
+
     def content_sha256(self) -> str:
         """Unlike `identity`, it reads every weight of a model that has no commit."""
-        parts = [self.identity(), self.commit, self.config.to_json_string(), sorted(self.stop_ids)]
-        for folder in filter(None, [None if self.commit else self.name, self.adapter]):
+        parts = [self.identity, self.commit, self.config.to_json_string(), sorted(self.stop_ids)]
+        for folder in filter(None, [None if self.commit else self.fetch(), self.adapter]):
             for path in _weight_files(Path(folder)):
                 with path.open("rb") as file:
                     parts.append(hashlib.file_digest(file, "sha256").hexdigest())
         return digest("model", parts)
 
+    @cached_property
     def identity(self) -> str:
         """Tells models apart wherever their folders lie. It samples the weights rather than read them."""
+        from skerry.storage.location import Location, in_threads
+
         tokens = digest("tokenizer", [self.tokenizer.get_vocab(), self.tokenizer.chat_template])
-        folders = [folder for folder in (None if self.commit else self.name, self.adapter) if folder]
-        weights = hashlib.sha256()
-        for path in (path for folder in folders for path in _weight_files(Path(folder))):
-            with path.open("rb") as file:
-                for part in range(256):
-                    file.seek(path.stat().st_size * part // 256)
-                    weights.update(file.read(4096))
+        folders = [
+            Location(folder) for folder in (None if self.commit else self.name, self.adapter) if folder
+        ]
+        pieces = []
+        for folder in folders:
+            for name in _weight_names([child.name for child in folder.children()]):
+                size = (folder / name).size()
+                pieces += [(folder / name, size * part // 256) for part in range(256)]
+        weights = hashlib.sha256(b"".join(in_threads(lambda p: p[0].read_bytes(p[1], p[1] + 4096), pieces)))
         parts = [self.name] * bool(self.commit) + [f"weights {weights.hexdigest()[:12]}"] * bool(folders)
         return f"{' and '.join(parts)} with tokenizer {tokens[:12]}"
 
 
 def find_model(name: str, revision: str | None = None) -> ModelSource:
-    folder, commit = Path(name), None
+    mirror = _mirror(name) if "://" in name else None
+    folder, commit = mirror.fetch(_is_needed_at_once) if mirror else Path(name), None
     if (folder / "adapter_config.json").exists():
         settings = json.loads((folder / "adapter_config.json").read_bytes())
         base = find_model(settings["base_model_name_or_path"], settings.get("revision"))
         has_tokenizer = (folder / "tokenizer_config.json").exists()
         own = AutoTokenizer.from_pretrained(folder) if has_tokenizer else base.tokenizer
-        return replace(base, adapter=name, tokenizer=own)
-    if not folder.is_dir():
+        return replace(base, adapter=str(folder), tokenizer=own)
+    if not (mirror or folder.is_dir()):
         try:
             with progress_bars_off():
                 folder = Path(snapshot_download(name, revision=revision, allow_patterns=_SMALL_FILES))
@@ -88,7 +104,7 @@ def find_model(name: str, revision: str | None = None) -> ModelSource:
         commit = folder.name
     if not (folder / "config.json").exists():
         raise UserError(f"model {name!r} has no config.json, so it is not a transformers model")
-    if not commit and not _weight_files(folder):
+    if not commit and not (_weight_names(mirror.sizes) if mirror else _weight_files(folder)):
         raise UserError(f"model {name!r} has no weights (*.safetensors)")
     try:
         config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
@@ -103,7 +119,15 @@ def find_model(name: str, revision: str | None = None) -> ModelSource:
         raise UserError(f"model {name!r} has no tokenizer files")
     listed = getattr(defaults, "eos_token_id", None)
     stop_ids = {tokenizer.eos_token_id, *(listed if isinstance(listed, list) else [listed])} - {None}
-    return ModelSource(name, commit, config, tokenizer, frozenset(stop_ids))
+    return ModelSource(name, commit, config, tokenizer, frozenset(stop_ids), mirror=mirror)
+
+
+def save_tokenizer(model: ModelSource, config: Config, folder: Path) -> None:
+    """With the chat template that the run trained under, if its envs agree on one."""
+    templates = {env.renderer_config.chat_template for env in config.envs}
+    if len(templates) == 1 and isinstance(template := templates.pop(), str):
+        model.tokenizer.chat_template = template
+    model.tokenizer.save_pretrained(folder)
 
 
 @contextmanager
@@ -117,5 +141,26 @@ def progress_bars_off() -> Iterator[None]:
             logging.enable_progress_bar()
 
 
+def _mirror(name: str) -> "Mirror":
+    from skerry.storage.location import Location
+    from skerry.storage.mirror import Mirror
+
+    mirror = Mirror(Location(name), lambda file: "/" not in file)
+    if not mirror.sizes:
+        raise UserError(f"there are no files at {name}")
+    return mirror
+
+
+def _is_needed_at_once(name: str) -> bool:
+    return any(fnmatch(name, pattern) for pattern in [*_SMALL_FILES, "adapter_*"])
+
+
+def _weight_names(names: Collection[str]) -> list[str]:
+    names = sorted(names)
+    return [n for n in names if fnmatch(n, "*.safetensors")] or [
+        n for n in names if fnmatch(n, "pytorch_model*.bin")
+    ]
+
+
 def _weight_files(folder: Path) -> list[Path]:
-    return sorted(folder.glob("*.safetensors")) or sorted(folder.glob("pytorch_model*.bin"))
+    return [folder / name for name in _weight_names([path.name for path in folder.iterdir()])]

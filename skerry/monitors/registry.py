@@ -2,15 +2,15 @@
 
 import os
 from contextlib import suppress
-from pathlib import Path
 from uuid import uuid4
 
 from skerry.errors import UserError, describe
-from skerry.monitors.mlflow import RUN_ID_TAG, open_client
+from skerry.monitors.mlflow_run import RUN_ID_TAG, open_client
+from skerry.storage.location import Location
 from skerry.store.run_store import RunStore
 
 
-def register_model(name: str, folder: Path, store: RunStore, step: int) -> str:
+def register_model(name: str, folder: Location, store: RunStore, step: int) -> str:
     """Upload the folder to the run's MLflow run, and return the number of the new version of `name`."""
     from mlflow.exceptions import MlflowException
 
@@ -26,7 +26,8 @@ def register_model(name: str, folder: Path, store: RunStore, step: int) -> str:
             client.create_registered_model(name)
         # A registered version must never change, so each gets a path of its own.
         info, path = runs[0].info, f"models/step-{step:06d}-{uuid4().hex[:8]}"
-        client.log_artifacts(info.run_id, str(folder), path)
+        with folder.fetched() as local:
+            client.log_artifacts(info.run_id, str(local), path)
         version = client.create_model_version(
             name, f"{info.artifact_uri}/{path}", info.run_id, {"step": step}
         )

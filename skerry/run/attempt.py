@@ -3,12 +3,16 @@
 import logging
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
+from functools import partial
 
 from skerry.config.schema import Config
-from skerry.errors import UserError, describe
+from skerry.errors import TrainerLost, UserError, describe
+from skerry.run.placing import is_embedded, place
 from skerry.run.plan import Plan
 from skerry.run.run import Run
 from skerry.run.runtime import Runtime
+from skerry.services.service import Launcher
+from skerry.storage.locks import Superseded
 from skerry.store.resume import rewind
 from skerry.store.run_store import Attempt, RunStore
 
@@ -17,7 +21,11 @@ logger = logging.getLogger(__name__)
 
 @contextmanager
 def open_run(
-    config: Config, fork: str | None, flow_run_id: str | None, on_dead_flow_run: Callable[[str], object]
+    config: Config,
+    fork: str | None,
+    flow_run_id: str | None,
+    on_dead_flow_run: Callable[[str], object],
+    pools: Launcher | None = None,
 ) -> Iterator[Run]:
     """The run, rewound to its newest checkpoint. However the block ends, the last whole step is saved."""
     store = RunStore(f"{config.store}/{config.name}")
@@ -25,14 +33,24 @@ def open_run(
     stored = store.config() if store.info() and store.checkpoints.steps() else None
     is_same = stored and (stored.config.model, stored.config.revision) == (config.model, config.revision)
     plan = Plan(config, stored.commit if stored and is_same else None)
-    resolved = plan.resolve()
+    # Services say which type they compute in once they have started.
+    resolved = plan.resolve(None if is_embedded(config) else stored.dtype if stored else "float32")
     with ExitStack() as stack:
         stack.enter_context(store.writing())
         runtime = stack.enter_context(closing(Runtime()))
         previous = store.last_attempt()
-        run = Run(plan, store, runtime, rewind(store, resolved, fork))
-        stack.callback(lambda: runtime.wait(run.aclose()))
+        checkpoint = rewind(store, resolved, fork)
         attempt = Attempt(number=previous.number + 1 if previous else 1, flow_run_id=flow_run_id)
+        audience = f"{store.require_info().id}/{attempt.number}"
+        run = Run(
+            plan,
+            store,
+            runtime,
+            checkpoint,
+            partial(place, plan, runtime.compute, pools, store.root, audience),
+        )
+        stack.callback(lambda: runtime.wait(run.aclose()))
+        (store.root / "services").remove()  # what a killed attempt has left
         store.write_attempt(attempt)
         try:
             if previous and previous.flow_run_id and previous.flow_run_id != flow_run_id:
@@ -42,8 +60,10 @@ def open_run(
             attempt.state = "failed" if isinstance(error, Exception) else "stopped"
             if isinstance(error, Exception):
                 attempt.error = str(error) if isinstance(error, UserError) else describe(error)
-            _save_last_step(run)
-            with suppress(OSError):  # the first error is the one to report
+            run.runtime.cancel_episodes()
+            if run.is_connected and not isinstance(error, TrainerLost | Superseded):
+                _save_last_step(run)
+            with suppress(OSError, Superseded):  # the first error is the one to report
                 store.write_attempt(attempt)
             raise
         attempt.state = "finished"
@@ -51,10 +71,8 @@ def open_run(
 
 
 def _save_last_step(run: Run) -> None:
-    run.runtime.cancel_episodes()
-    if hasattr(run, "trainer"):
-        run.trainer.interrupted.set()
-        try:
-            run.runtime.call(run.save)
-        except Exception as error:
-            logger.warning("Step %d could not be saved (%s).", run.step, describe(error))
+    run.placement.interrupt()
+    try:
+        run.runtime.call(run.save)
+    except Exception as error:
+        logger.warning("Step %d could not be saved (%s).", run.step, describe(error))

@@ -11,10 +11,10 @@ from skerry.config.schema import Config
 from skerry.envs.train_env import TrainEnv
 from skerry.envs.trial import Trial
 from skerry.errors import UserError
+from skerry.hosts.sizing import Estimate, estimate
 from skerry.inference.frozen_host import LocalFrozenHost
 from skerry.run.plan import Plan
 from skerry.run.runtime import Runtime
-from skerry.run.sizing import Estimate, estimate
 
 logger = logging.getLogger(__name__)
 

@@ -1,28 +1,21 @@
 """A run's weights as a Hugging Face model."""
 
-import tempfile
 from pathlib import Path
 
 from safetensors.torch import load_file
 
-from skerry.config.schema import Config, TrainerConfig
+from skerry.config.schema import TrainerConfig
 from skerry.errors import UserError
 from skerry.model.policy import load_policy
-from skerry.model.source import ModelSource, find_model
+from skerry.model.source import find_model, save_tokenizer
 from skerry.records import best_step
-from skerry.store.files import remove
+from skerry.storage.location import Location
 from skerry.store.run_store import RunStore
 
 
-def save_tokenizer(model: ModelSource, config: Config, folder: Path) -> None:
-    """With the chat template that the run trained under, if its envs agree on one."""
-    templates = {env.renderer_config.chat_template for env in config.envs}
-    if len(templates) == 1 and isinstance(template := templates.pop(), str):
-        model.tokenizer.chat_template = template
-    model.tokenizer.save_pretrained(folder)
-
-
-def export_checkpoint(store: RunStore, which: str, merge: bool, output: Path | None) -> tuple[Path, int]:
+def export_checkpoint(
+    store: RunStore, which: str, merge: bool, output: Location | None
+) -> tuple[Location, int]:
     """Export the checkpoint of a step, or the `best` or the `last`. Returns its folder and step."""
     info, resolved, kept = store.require_info(), store.config(), store.checkpoints.steps()
     if not (resolved and kept):
@@ -37,30 +30,25 @@ def export_checkpoint(store: RunStore, which: str, merge: bool, output: Path | N
         raise UserError(f"{store.root} has no evaluation of a trained step, so none is the best")
     store.checkpoints.verified(step)
     config = resolved.config
-    if output and output.exists() and not (output.is_dir() and not any(output.iterdir())):
+    if output and (output.children() or (not output.is_remote and Path(output).is_file())):
         raise UserError(f"{output} is not an empty folder")
-    folder = (
-        output or store.root / "exports" / f"{step:06d}{'-adapter' * bool(config.lora and not merge)}"
-    ).absolute()
+    folder = output or store.root / "exports" / f"{step:06d}{'-adapter' * bool(config.lora and not merge)}"
 
     model = find_model(config.model, resolved.commit)
-    if model.identity() != resolved.canonical()["model"]:
+    if model.identity != resolved.canonical()["model"]:
         raise UserError(f"{config.model} has changed since {store.root} was trained from it")
     policy = load_policy(
         model, TrainerConfig.model_validate({"device": "cpu", "dtype": resolved.dtype}), config.lora
     )
     parameters = dict(policy.module.named_parameters())
-    for name, master in load_file(store.checkpoints.folder(step) / "weights.safetensors").items():
-        parameters[name].detach().copy_(master)
+    with store.checkpoints.folder(step).fetched(["weights.safetensors"]) as saved:
+        for name, master in load_file(saved / "weights.safetensors").items():
+            parameters[name].detach().copy_(master)
     if merge and policy.adapters:
         policy.adapters.merge_and_unload()
         policy.adapters = None
 
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=folder.parent, prefix=".") as staging:
-        policy.save(Path(staging, "model"))
-        save_tokenizer(model, config, Path(staging, "model"))
-        if output is None:
-            remove(folder)
-        Path(staging, "model").replace(folder)
+    with folder.replacing() as local:
+        policy.save(local)
+        save_tokenizer(model, config, local)
     return folder, step

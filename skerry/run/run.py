@@ -1,35 +1,26 @@
-"""A run in progress: its trainer, engine and rollouts, and the state that a checkpoint holds."""
+"""A run in progress: its placement and rollouts, and the state that a checkpoint holds."""
 
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
-from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel
 
-from skerry.concurrency import gather
-from skerry.config.inference import VllmConfig
-from skerry.episodes import Draw, Group
-from skerry.hashing import derive_seed
-from skerry.inference.engine import Engine
-from skerry.inference.frozen_host import LocalFrozenHost
-from skerry.inference.local import LocalEngine
-from skerry.inference.vllm import VllmEngine
-from skerry.model.policy import load_policy
+from skerry.episodes import Draw, Group, ScoringClient
+from skerry.hosts.placement import Placement
 from skerry.records import EvalRecord, StepRecord, best_step
 from skerry.run.draws import Cursor
-from skerry.run.export import save_tokenizer
 from skerry.run.health import Health
 from skerry.run.plan import Plan
 from skerry.run.rollouts import Rollouts
 from skerry.run.runtime import Runtime
-from skerry.run.sizing import plan_serving
 from skerry.run.step_record import step_record
+from skerry.storage.checksums import Files, describe_bytes
+from skerry.storage.location import Location
 from skerry.store.checkpoints import Manifest
 from skerry.store.run_store import RunStore
 from skerry.trainer.schedule import learning_rate
-from skerry.trainer.trainer import Trainer
 
 
 class Progress(BaseModel):
@@ -52,11 +43,18 @@ class Pending:
 
 
 class Run:
-    trainer: Trainer  # these two exist once `connect` has returned
-    engine: Engine
+    placement: Placement  # from `connect` on
 
-    def __init__(self, plan: Plan, store: RunStore, runtime: Runtime, checkpoint: Manifest | None) -> None:
+    def __init__(
+        self,
+        plan: Plan,
+        store: RunStore,
+        runtime: Runtime,
+        checkpoint: Manifest | None,
+        place: Callable[[], Placement],
+    ) -> None:
         self.plan, self.config, self.store, self.runtime = plan, plan.config, store, runtime
+        self._place, self.is_connected = place, False
         self.progress = Progress()
         self.evals = store.history.evals()
         origin = store.require_info().origin
@@ -81,45 +79,39 @@ class Run:
     def is_finished(self) -> bool:
         return self.step >= self.config.steps and self.store.model_uri(self.step) is not None
 
+    @property
+    def engine(self) -> ScoringClient:
+        return self.placement.sampler
+
     async def connect(self) -> None:
         """Set the envs up, and only then load the weights."""
-        plan, compute = self.plan, self.runtime.compute
         await self.aclose()  # what an earlier try has left
-        plan.require_backend()
-        await plan.setup(LocalFrozenHost(self.config.trainer, compute))
-        if isinstance(plan.inference, VllmConfig):
-            shared = plan.inference.publish_folder
-            folder = Path(shared, self.store.require_info().id) if shared else self.store.root / "publish"
-            serving = plan_serving(plan, plan.inference)
-            self.engine = vllm = VllmEngine(plan.inference, serving, folder, self.store.root / "vllm.log")
-            if serving.gpus:  # vLLM measures free memory as it starts, so nothing may allocate meanwhile
-                await vllm.start()
-            await gather([compute.run(self._load_trainer), *([] if serving.gpus else [vllm.start()])])
-        else:
-            await compute.run(self._load_trainer)
-            self.engine = LocalEngine(self.trainer.policy, plan.inference, compute)
-        await self.publish()
+        self.placement = self._place()
+        await self.plan.setup(self.placement)
+        await self.placement.start(self.store.checkpoints.folder(self.step) if self.step else None)
+        self.is_connected = True
+        if (resolved := self.store.config()) and resolved.dtype != self.placement.dtype:
+            self.store.write_config(resolved.model_copy(update={"dtype": self.placement.dtype}))
+        await self._publish()
 
     async def aclose(self) -> None:
-        if hasattr(self, "engine"):
-            await self.engine.aclose()
-        await self.plan.aclose()
-
-    def _load_trainer(self) -> None:
-        config = self.config
-        policy = load_policy(self.plan.model, config.trainer, config.lora, derive_seed(config.seed, "lora"))
-        trainer = Trainer(
-            policy, config.trainer, config.optimizer, self.plan.objective, config.max_policy_age
-        )
-        if self.step:
-            trainer.load(self.store.checkpoints.folder(self.step))
-        self.trainer = trainer
+        self.is_connected = False
+        try:
+            await self.plan.aclose()
+        finally:
+            if hasattr(self, "placement"):
+                await self.placement.aclose()
 
     async def publish(self) -> None:
-        if self.evaluation_due or any(env.uses_live_policy for env in self.plan.envs.values()):
-            await self.engine.publish(
-                self.trainer.version, partial(self.runtime.compute.run, self.trainer.publish)
-            )
+        """After a step, whose record gets the time and the bytes that it took."""
+        assert self.progress.record is not None
+        began = time.monotonic()
+        metrics = await self._publish()
+        self.progress.record.metrics |= metrics | {"publish_seconds": time.monotonic() - began}
+
+    async def _publish(self) -> dict[str, float]:
+        is_needed = self.evaluation_due or any(env.uses_live_policy for env in self.plan.envs.values())
+        return await self.placement.publish() if is_needed else {}
 
     def begin_step(self) -> Pending:
         self._began = time.monotonic()
@@ -133,15 +125,15 @@ class Run:
         """Apply a step, once. Rollouts for later steps go on meanwhile."""
         if step == self.step and self.progress.record:
             return self.progress.record
-        async with self.engine.training():
+        async with self.placement.training():
             return await self.runtime.compute.run(self._apply, step)
 
     def _apply(self, step: int) -> StepRecord:
         """Runs on the compute thread, where no signal can come between its parts."""
-        batch, sampled_at, version = self.rollouts.batch, time.monotonic(), self.trainer.version
+        batch, sampled_at, version = self.rollouts.batch, time.monotonic(), self.placement.version
         health = self.progress.health.after_rollouts(batch.groups)
         self.store.history.write_rollouts(step, batch.groups)
-        update = self.trainer.step(
+        update = self.placement.step(
             [sample for group in batch.kept for sample in group.samples],
             self.plan.objective.count(sample for group in batch.counted for sample in group.samples),
             learning_rate(self.config.optimizer, step, self.config.steps),
@@ -192,21 +184,18 @@ class Run:
         """Checkpoint the last whole step, on the compute thread."""
         progress, checkpoints = self.progress, self.store.checkpoints
 
-        def write(folder: Path) -> None:
-            self.trainer.save(folder)
-            (folder / "progress.json").write_text(progress.model_dump_json())
+        def write(folder: Location) -> Files:
+            files, content = self.placement.save(folder), progress.model_dump_json().encode()
+            (folder / "progress.json").write_bytes(content)
+            return files | {"progress.json": describe_bytes([content])}
 
         if progress.step > self.saved_step and progress.record:
             self.store.history.write_step(progress.record)  # a signal may have come before `end_step`
             self.store.history.compact(through_step=progress.step)
-            checkpoints.save(progress.step, self.trainer.version, write)
+            checkpoints.save(progress.step, self.placement.version, write)
             self.saved_step, self._saved_at = progress.step, time.monotonic()
         newest = checkpoints.steps()[-self.config.checkpoint.keep :]
         checkpoints.keep_only([*newest, best_step(self.evals, self.first_step) or 0])
 
     def export(self) -> None:
-        def write(folder: Path) -> None:
-            self.trainer.policy.save(folder)
-            save_tokenizer(self.plan.model, self.config, folder)
-
-        self.store.export(self.step, write)
+        self.store.export(self.step, self.placement.export)

@@ -1,16 +1,15 @@
 """Checkpoints: folders that count only once their manifest, written last, exists."""
 
-import hashlib
 import logging
-import shutil
 from collections.abc import Callable, Collection
-from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
+from contextlib import suppress
 
 from pydantic import BaseModel
 
 from skerry.errors import UserError
-from skerry.store.files import numbered, read_model, remove, sync, write_model
+from skerry.storage.checksums import Files, describe_files
+from skerry.storage.documents import numbered, read_model, write_model
+from skerry.storage.location import Location
 
 logger = logging.getLogger(__name__)
 
@@ -18,23 +17,18 @@ FORMAT_VERSION = 1
 _MANIFEST = "manifest.json"
 
 
-class FileEntry(BaseModel):
-    size: int
-    sha256: str
-
-
 class Manifest(BaseModel):
     format_version: int = FORMAT_VERSION
     step: int
     policy_version: int
-    files: dict[str, FileEntry]
+    files: Files
 
 
 class Checkpoints:
-    def __init__(self, root: Path) -> None:
-        self._root = root
+    def __init__(self, root: Location, require_writer: Callable[[], None] = lambda: None) -> None:
+        self._root, self._require_writer = root, require_writer
 
-    def folder(self, step: int) -> Path:
+    def folder(self, step: int) -> Location:
         return self._root / f"{step:06d}"
 
     def steps(self) -> list[int]:
@@ -43,23 +37,23 @@ class Checkpoints:
     def manifest(self, step: int) -> Manifest | None:
         return read_model(self.folder(step) / _MANIFEST, Manifest)
 
-    def save(self, step: int, policy_version: int, write: Callable[[Path], object]) -> None:
+    def save(self, step: int, policy_version: int, write: Callable[[Location], Files]) -> None:
+        """`write` fills the folder, perhaps from another machine, and says with what."""
         folder = self.folder(step)
         self._delete(folder)
-        folder.mkdir(parents=True)
         try:
-            write(folder)
-            files = _describe_files(folder, sync_them=True)
-            sync(self._root)
-            write_model(folder / _MANIFEST, Manifest(step=step, policy_version=policy_version, files=files))
+            manifest = Manifest(step=step, policy_version=policy_version, files=write(folder))
+            self._require_writer()
+            write_model(folder / _MANIFEST, manifest)
         except BaseException:
-            self._delete(folder)  # on a full disk, the space is needed
+            with suppress(OSError):  # the first error is the one to report
+                self._delete(folder)  # on a full disk, the space is needed
             raise
 
     def copy_from(self, other: "Checkpoints", manifest: Manifest) -> None:
-        def copy(folder: Path) -> None:
-            for name in manifest.files:
-                shutil.copyfile(other.folder(manifest.step) / name, folder / name)
+        def copy(folder: Location) -> Files:
+            other.folder(manifest.step).copy_files_to(folder, manifest.files)
+            return manifest.files
 
         self.save(manifest.step, manifest.policy_version, copy)
 
@@ -68,9 +62,9 @@ class Checkpoints:
         folder, manifest = self.folder(step), self.manifest(step)
         if manifest is None:
             raise UserError(f"there is no checkpoint {folder}; the steps kept are {self.steps() or 'none'}")
-        found = _describe_files(folder, sync_them=False)
+        found = describe_files(folder)
         for name, entry in manifest.files.items():
-            if found.get(name) != entry or Path(name).name != name:
+            if found.get(name) != entry:
                 raise UserError(f"checkpoint {folder} is damaged: {name} does not match its checksum")
         return manifest
 
@@ -87,24 +81,12 @@ class Checkpoints:
         return None
 
     def keep_only(self, steps: Collection[int]) -> None:
-        for step, folder in numbered(self._root):
-            if step not in steps:
+        for folder in self._root.children():  # with what a killed save has left
+            is_ours = folder.name.isdecimal() or folder.name.endswith(".partial")
+            if is_ours and not (folder.name.isdecimal() and int(folder.name) in steps):
                 self._delete(folder)
 
-    @staticmethod
-    def _delete(folder: Path) -> None:
-        remove(folder / _MANIFEST)
-        remove(folder)
-
-
-def _describe_files(folder: Path, sync_them: bool) -> dict[str, FileEntry]:
-    def entry(path: Path) -> FileEntry:
-        with path.open("rb") as file:
-            return FileEntry(size=path.stat().st_size, sha256=hashlib.file_digest(file, "sha256").hexdigest())
-
-    paths = sorted(path for path in folder.iterdir() if path.is_file() and path.name != _MANIFEST)
-    with ThreadPoolExecutor() as threads:
-        synced = threads.map(sync, paths if sync_them else [])
-        entries = dict(zip((path.name for path in paths), threads.map(entry, paths), strict=True))
-        list(synced)
-    return entries
+    def _delete(self, folder: Location) -> None:
+        self._require_writer()
+        (folder / _MANIFEST).remove()
+        folder.remove()

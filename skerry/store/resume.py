@@ -29,13 +29,24 @@ def rewind(store: RunStore, resolved: ResolvedConfig, fork: str | None) -> Manif
             f"{store.root} has trained and exported a model, but its checkpoints are gone, so it cannot go "
             "on. Choose another name, or delete the folder."
         )
-    elif changes or is_new_origin or (not checkpoint and (origin or stored != resolved)):
+    elif changes or is_new_origin or (not checkpoint and (origin or not _evaluates_alike(stored, resolved))):
         checkpoint = _start_over(store, resolved, fork or (f"{origin.run}@{origin.step}" if origin else None))
     step = checkpoint.step if checkpoint else 0
     store.checkpoints.keep_only([kept for kept in store.checkpoints.steps() if kept <= step])
     store.history.compact(through_step=step)
     store.write_config(resolved)
     return checkpoint
+
+
+def _evaluates_alike(stored: ResolvedConfig | None, resolved: ResolvedConfig) -> bool:
+    """Places are left out, as each worker has its own copy of the code."""
+    return stored is not None and all(
+        [
+            stored.config.eval == resolved.config.eval,
+            [*stored.contents.values()] == [*resolved.contents.values()],
+            stored.commit == resolved.commit,
+        ]
+    )
 
 
 def _parse_fork(fork: str) -> tuple[RunStore, int | None]:
@@ -55,8 +66,8 @@ def _start_over(store: RunStore, resolved: ResolvedConfig, fork: str | None) -> 
     """The run gets a new id, so that monitors do not mix the old records with the new."""
     found = _find_origin(store, resolved, fork) if fork else None
     store.write_info(RunInfo(origin=found[2] if found else None))
-    store.checkpoints.keep_only([])
-    store.clear()
+    store.remove_weights()
+    store.history.compact(through_step=-1)
     if found is None:
         return None
     source, manifest, _ = found
@@ -66,9 +77,9 @@ def _start_over(store: RunStore, resolved: ResolvedConfig, fork: str | None) -> 
 
 def _find_origin(store: RunStore, resolved: ResolvedConfig, fork: str) -> tuple[RunStore, Manifest, Origin]:
     source, step = _parse_fork(fork)
-    if source.root.resolve() == store.root.resolve():
-        raise UserError("a run cannot be forked into itself; add --set name=NEW")
     info, theirs = source.require_info(), source.config()
+    if info == store.info():
+        raise UserError("a run cannot be forked into itself; add --set name=NEW")
     manifest = source.checkpoints.newest_intact() if step is None else source.checkpoints.verified(step)
     if manifest is None or theirs is None:
         raise UserError(f"{source.root} has no checkpoint to fork")

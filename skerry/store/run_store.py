@@ -1,19 +1,18 @@
 """One run's folder: its identity, its attempts, its single writer and its exported model."""
 
-import fcntl
-import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from pathlib import Path
-from typing import IO, Literal
+from contextlib import ExitStack, contextmanager
+from typing import Literal
 from uuid import uuid4
 
 from pydantic import BaseModel, Field
 
 from skerry.config.canonical import ResolvedConfig
 from skerry.errors import UserError, describe
+from skerry.storage.documents import numbered, read_model, write_model
+from skerry.storage.location import Location
+from skerry.storage.locks import LOCK_NAMES, Lock, lock_on
 from skerry.store.checkpoints import FORMAT_VERSION, Checkpoints
-from skerry.store.files import numbered, read_model, remove, sync, write_model
 from skerry.store.history import History
 
 State = Literal["running", "stopped", "failed", "finished"]
@@ -50,26 +49,22 @@ class _Exported(BaseModel):
 
 
 class RunStore:
-    def __init__(self, location: str) -> None:
-        if "://" in location:
-            raise UserError(f"{location}: the run store must be a folder")
-        self.root = Path(location).expanduser().absolute()
-        self.checkpoints = Checkpoints(self.root / "checkpoints")
-        self.history = History(self.root)
+    def __init__(self, location: str | Location) -> None:
+        self.root = Location(location)
+        self._lock = lock_on(self.root)
+        self.checkpoints = Checkpoints(self.root / "checkpoints", self._lock.require)
+        self.history = History(self.root, self._lock.require)
 
     def info(self) -> RunInfo | None:
-        stored = read_model(self.root / "run.json", _Format)
-        if stored and stored.format_version > FORMAT_VERSION:
-            raise UserError(
-                f"{self.root} has format {stored.format_version}, but this skerry reads up to "
-                f"{FORMAT_VERSION}; upgrade skerry"
-            )
+        require_readable(self.root / "run.json")
         return read_model(self.root / "run.json", RunInfo)
 
     def require_info(self) -> RunInfo:
         if info := self.info():
             return info
-        others = ", ".join(sorted(str(path.parent) for path in self.root.glob("*/run.json")))
+        others = ", ".join(
+            str(child) for child in self.root.children()[:100] if (child / "run.json").exists()
+        )
         raise UserError(f"there is no run at {self.root}" + (f"; it holds these: {others}" if others else ""))
 
     def config(self) -> ResolvedConfig | None:
@@ -82,74 +77,67 @@ class RunStore:
     def model_uri(self, step: int) -> str | None:
         """The exported model, if it is that step's."""
         exported = read_model(self.root / "model.json", _Exported)
-        is_there = exported and exported.step == step and (self.root / "model").is_dir()
+        is_there = exported and exported.step == step and self.has_model()
         return str(self.root / "model") if is_there else None
 
     def has_model(self) -> bool:
         return (self.root / "model").exists()
 
     def has_writer(self) -> bool:
-        try:
-            with (self.root / "writer.lock").open("rb") as file:
-                return not _try_lock(file, fcntl.LOCK_SH)
-        except FileNotFoundError:
-            return False
+        return self._lock.has_holder()
 
     @contextmanager
     def writing(self) -> Iterator[None]:
-        """Be the run's one writer. The kernel drops the lock when this process ends, however it ends."""
-        lock = self.root / "writer.lock"
-        if not self.info() and self.root.is_dir():
-            ours = {lock.name, ".run.json.partial", ".DS_Store"}
-            if foreign := sorted({path.name for path in self.root.iterdir()} - ours):
-                raise UserError(
-                    f"{self.root} is not a run, but holds {foreign[0]}; choose another name or store"
-                )
-        try:
-            self.root.mkdir(parents=True, exist_ok=True)
-            file = lock.open("ab")
-        except OSError as error:
-            raise UserError(f"the store cannot be written to ({describe(error)})") from error
-        with file:
-            deadline = time.monotonic() + 1  # `has_writer` holds the lock for a moment
-            while not _try_lock(file, fcntl.LOCK_EX):
-                if time.monotonic() > deadline:
-                    raise UserError(
-                        f"{self.root} is already running in another process; a run has one writer"
-                    )
-                time.sleep(0.02)
+        """Be the run's one writer."""
+        with claimed(self.root, self._lock, "run"):
             yield
 
     def write_info(self, info: RunInfo) -> None:
-        write_model(self.root / "run.json", info)
+        self._write("run.json", info)
 
     def write_config(self, config: ResolvedConfig) -> None:
-        write_model(self.root / "config.json", config)
+        self._write("config.json", config)
 
     def write_attempt(self, attempt: Attempt) -> None:
-        write_model(self.root / "attempts" / f"{attempt.number:06d}.json", attempt)
+        self._write(f"attempts/{attempt.number:06d}.json", attempt)
 
-    def export(self, step: int, write: Callable[[Path], object]) -> None:
-        partial, final = self.root / ".model.partial", self.root / "model"
-        remove(partial)
-        write(partial)
-        for path in partial.iterdir():
-            sync(path)
-        remove(self.root / "model.json")
-        remove(final)
-        partial.rename(final)
-        write_model(self.root / "model.json", _Exported(step=step))
+    def export(self, step: int, write: Callable[[Location], object]) -> None:
+        self._lock.require()
+        (self.root / "model.json").remove()
+        write(self.root / "model")
+        self._write("model.json", _Exported(step=step))
 
-    def clear(self) -> None:
-        """Forget an untrained run's records and model."""
-        remove(self.root / "model.json")
-        remove(self.root / "model")
-        self.history.compact(through_step=-1)
+    def remove_weights(self) -> None:
+        (self.root / "model.json").remove()
+        (self.root / "model").remove()
+        self.checkpoints.keep_only([])
+
+    def _write(self, name: str, value: BaseModel) -> None:
+        self._lock.require()
+        write_model(self.root / name, value)
 
 
-def _try_lock(file: IO[bytes], mode: int) -> bool:
-    try:
-        fcntl.flock(file, mode | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    return True
+@contextmanager
+def claimed(root: Location, lock: Lock, kind: str) -> Iterator[None]:
+    """Hold the folder of a run or a sweep, which `KIND.json` marks. One of the user's is never taken over."""
+    with ExitStack() as stack:
+        try:
+            names = [child.name for child in root.children()]
+            foreign = [name for name in names if name not in LOCK_NAMES and not name.startswith(".")]
+            if foreign and f"{kind}.json" not in names:
+                raise UserError(
+                    f"{root} is not a {kind}, but holds {foreign[0]}; choose another name or store"
+                )
+            stack.enter_context(lock.held())
+        except OSError as error:
+            raise UserError(f"the store {root.parent} cannot be written to ({describe(error)})") from error
+        yield
+
+
+def require_readable(file: Location) -> None:
+    stored = read_model(file, _Format)
+    if stored and stored.format_version > FORMAT_VERSION:
+        raise UserError(
+            f"{file.parent} has format {stored.format_version}, but this skerry reads up to "
+            f"{FORMAT_VERSION}; upgrade skerry"
+        )

@@ -1,6 +1,8 @@
 """AdamW on float32 master weights, whatever precision the model computes in."""
 
+from contextlib import nullcontext
 from functools import partial
+from math import sqrt
 from pathlib import Path
 
 import torch
@@ -9,22 +11,22 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from skerry.config.schema import OptimizerConfig
+from skerry.trainer.layout import Layout
 
 
 class Optimizer:
-    """In float32 the masters are the model's own parameters; otherwise the model holds a rounded copy."""
+    """On one rank in float32 the masters are the model's own parameters; otherwise the model holds a copy."""
 
-    def __init__(self, module: nn.Module, config: OptimizerConfig) -> None:
-        self.masters: dict[str, Tensor] = {}
+    def __init__(self, module: nn.Module, config: OptimizerConfig, layout: Layout) -> None:
+        self.masters: dict[str, Tensor] = {}  # this rank's shards
+        self._parameters = {name: p for name, p in module.named_parameters() if p.requires_grad}
         self._copies: list[tuple[Tensor, Tensor]] = []
-        self._clip = config.clip
-        for name, parameter in module.named_parameters():
-            if not parameter.requires_grad:
-                continue
-            master: Tensor = parameter
-            if parameter.dtype != torch.float32:
-                master = parameter.detach().float()
-                parameter.register_post_accumulate_grad_hook(partial(_move_grad, master))
+        self._clip, self._layout = config.clip, layout
+        for name, parameter in self._parameters.items():
+            master = layout.shard(parameter)
+            if master is not parameter or parameter.dtype != torch.float32:
+                master = master.detach().to(torch.float32, copy=True)
+                parameter.register_post_accumulate_grad_hook(partial(self._move_grad, master))
                 self._copies.append((parameter, master))
             master.grad = torch.zeros_like(master)
             self.masters[name] = master
@@ -44,7 +46,9 @@ class Optimizer:
 
     def grad_norm(self) -> float:
         flat = (grad.flatten() for grad in self._grads)
-        return torch.stack([grad.dot(grad) for grad in flat]).double().sum().sqrt().item()
+        return sqrt(
+            self._layout.total([torch.stack([grad.dot(grad) for grad in flat]).double().sum().item()])[0]
+        )
 
     def step(self, grad_norm: float, lr: float) -> None:
         self._adamw.param_groups[0]["lr"] = lr
@@ -53,21 +57,25 @@ class Optimizer:
         self._adamw.step()
         self._round_into_model()
 
-    def save(self, folder: Path) -> None:
-        for name, tensors in self._files().items():
-            save_file(tensors, folder / name)
+    def save(self, folder: Path | None) -> None:
+        """The files hold whole tensors, whatever the number of ranks. Only rank 0 has a folder."""
+        for name, shards in self._files().items():
+            tensors = {key: self._layout.whole(shard, self._parameter(key)) for key, shard in shards.items()}
+            if folder:
+                save_file(tensors, folder / name)
+            del tensors  # before the next file's are gathered
 
-    def load(self, folder: Path) -> None:
-        for name, tensors in self._files().items():
-            with safe_open(folder / name, "pt") as file:
-                for key, tensor in tensors.items():
-                    tensor.copy_(file.get_tensor(key))
+    def load(self, folder: Path | None) -> None:
+        for name, shards in self._files().items():
+            with safe_open(folder / name, "pt") if folder else nullcontext() as file:
+                for key, shard in shards.items():
+                    self._layout.fill(shard, file.get_tensor(key) if file else None, self._parameter(key))
         self._round_into_model()
 
     def _files(self) -> dict[str, dict[str, Tensor]]:
         state = self._adamw.state
         return {
-            "weights.safetensors": {name: master.detach() for name, master in self.masters.items()},
+            "weights.safetensors": self.masters,
             "optimizer.safetensors": {
                 f"{name}/{key}": value
                 for name, master in self.masters.items()
@@ -75,13 +83,15 @@ class Optimizer:
             },
         }
 
+    def _parameter(self, key: str) -> Tensor:
+        return self._parameters[key.partition("/")[0]]
+
     def _round_into_model(self) -> None:
         for parameter, master in self._copies:
-            parameter.detach().copy_(master)
+            self._layout.shard(parameter).detach().copy_(master)
 
-
-def _move_grad(master: Tensor, parameter: Tensor) -> None:
-    """Sum micro-batches in float32."""
-    assert master.grad is not None and parameter.grad is not None
-    master.grad += parameter.grad
-    parameter.grad = None
+    def _move_grad(self, master: Tensor, parameter: Tensor) -> None:
+        """Sum micro-batches in float32."""
+        assert master.grad is not None and parameter.grad is not None
+        master.grad += self._layout.shard(parameter.grad)
+        parameter.grad = None

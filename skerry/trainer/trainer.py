@@ -5,9 +5,7 @@ import json
 import logging
 import math
 import threading
-from collections import Counter
 from collections.abc import Sequence
-from concurrent.futures import CancelledError
 from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,9 +16,9 @@ from torch import Tensor
 from skerry.algorithms.objective import Counts, Objective
 from skerry.config.schema import OptimizerConfig, TrainerConfig
 from skerry.episodes import Sample
-from skerry.errors import UserError, is_out_of_memory
-from skerry.model.logprobs import completion_logprobs, micro_batches
+from skerry.errors import Interrupted, UserError, is_out_of_memory
 from skerry.model.policy import Policy
+from skerry.trainer.layout import Layout, OneRank
 from skerry.trainer.optimizer import Optimizer
 
 logger = logging.getLogger(__name__)
@@ -38,7 +36,10 @@ class Update:
 
 
 class Trainer:
-    """Its methods take and return plain values and paths, so it need not share a process with the flow."""
+    """Its methods take and return plain values and paths, so it need not share a process with the flow.
+
+    With several ranks each makes the same calls, and only rank 0 is given folders.
+    """
 
     def __init__(
         self,
@@ -47,14 +48,17 @@ class Trainer:
         optimizer: OptimizerConfig,
         objective: Objective,
         max_policy_age: int = 0,
+        layout: Layout | None = None,
     ) -> None:
-        self.policy = policy
+        self.policy, self._layout = policy, layout or OneRank()
         # With LoRA the starting model is the policy less its adapters; otherwise it takes a copy.
         needs_copy = objective.config.kl_beta and not policy.adapters
         self._start = copy.deepcopy(policy) if needs_copy else policy
         if config.activation_checkpointing:
             policy.checkpoint_activations()
-        self.optimizer = Optimizer(policy.module, optimizer)
+        for model in dict.fromkeys([policy, self._start]):
+            self._layout.spread(model)
+        self.optimizer = Optimizer(policy.module, optimizer, self._layout)
         self.version = 0
         self.interrupted = threading.Event()  # set from another thread to abandon a step, never half of one
         self._objective = objective
@@ -92,11 +96,12 @@ class Trainer:
         return Update(self.version, mismatch, metrics | {"grad_norm": norm})
 
     def backward(self, samples: Sequence[Sample], counts: Counts) -> dict[str, float]:
-        """Leave the step's gradient on the master weights. Out of memory halves the micro-batch."""
+        """Leave the step's gradient on the master weights. Out of memory halves one rank's micro-batch."""
         while True:
-            batches = micro_batches(self.policy, samples, self.micro_batch_tokens)
             try:
-                return self._accumulate([[samples[index] for index in batch] for batch in batches], counts)
+                with self._layout.in_step():
+                    batches = self._layout.micro_batches(self.policy, samples, self.micro_batch_tokens)
+                    return self._accumulate(batches, counts)
             except RuntimeError as error:
                 if not is_out_of_memory(error):
                     raise
@@ -110,48 +115,68 @@ class Trainer:
 
     def _accumulate(self, batches: list[list[Sample]], counts: Counts) -> dict[str, float]:
         self.optimizer.zero_grad()
-        tokens: Counter[str] = Counter()
-        total, log_ratios = 0.0, []
+        sums = dict.fromkeys(["trained_tokens", "forward_tokens", "loss", "mismatch", "compared"], 0.0)
         for batch in batches:
             start_logprobs = self._start_logprobs(batch)
-            logprobs, forwarded = completion_logprobs(self.policy, batch)
-            loss = self._objective.share(batch, logprobs, counts, start_logprobs)
+            logprobs, forwarded = self._layout.logprobs(self.policy, batch)
+            loss = self._objective.share(batch, logprobs, counts, start_logprobs) if batch else logprobs.sum()
             loss.backward()
-            total += loss.item()
-            tokens.update(trained_tokens=len(logprobs), forward_tokens=forwarded)
-            by_sample = logprobs.detach().cpu().double().split([len(sample.completion) for sample in batch])
-            for sample, ours in zip(batch, by_sample, strict=True):
-                if sample.sampler_logprobs:
-                    log_ratios.append(ours - ours.new_tensor(sample.sampler_logprobs))
-            if self.interrupted.is_set():
-                raise CancelledError
-        metrics = {**tokens, "loss": total}
-        if log_ratios:
-            log_ratio = torch.cat(log_ratios)
-            metrics["mismatch_kl"] = (log_ratio.expm1() - log_ratio).mean().item()
-        return metrics
+            log_ratios = _log_ratios(batch, logprobs)
+            mismatch = (log_ratios.expm1() - log_ratios).sum().item()
+            for name, value in zip(
+                sums, [len(logprobs), forwarded, loss.item(), mismatch, len(log_ratios)], strict=True
+            ):
+                sums[name] += value
+            if self._layout.total([self.interrupted.is_set()])[0]:
+                raise Interrupted
+        metrics = dict(zip(sums, self._layout.total(list(sums.values())), strict=True))
+        mismatch, compared = metrics.pop("mismatch"), metrics.pop("compared")
+        return metrics | ({"mismatch_kl": mismatch / compared} if compared else {})
 
     @torch.no_grad()
     def _start_logprobs(self, batch: Sequence[Sample]) -> Tensor | None:
         if not self._objective.config.kl_beta:
             return None
         with self._start.adapters.disable_adapter() if self._start.adapters else nullcontext():
-            return completion_logprobs(self._start, batch)[0]
+            return self._layout.logprobs(self._start, batch)[0]
 
-    def save(self, folder: Path) -> None:
-        self.optimizer.save(folder)
-        state = {"version": self.version, "micro_batch_tokens": self.micro_batch_tokens}
-        (folder / "trainer.json").write_text(json.dumps(state | {"token_limit": self._token_limit}))
+    def save(self, folder: Path | None) -> None:
+        with self._layout.in_step():
+            self.optimizer.save(folder)
+        if folder:
+            state = {"version": self.version, "micro_batch_tokens": self.micro_batch_tokens}
+            (folder / "trainer.json").write_text(json.dumps(state | {"token_limit": self._token_limit}))
 
-    def load(self, folder: Path) -> None:
-        self.optimizer.load(folder)
-        state = json.loads((folder / "trainer.json").read_text())
-        self.version = state["version"]
-        if state["token_limit"] == self._token_limit:  # a new setting overrides a halving of the old
-            self.micro_batch_tokens = state["micro_batch_tokens"]
+    def load(self, folder: Path | None) -> None:
+        with self._layout.in_step():
+            self.optimizer.load(folder)
+            state = json.loads((folder / "trainer.json").read_text()) if folder else {}
+            shared = self._layout.total(
+                [state.get(k, 0) for k in ("version", "token_limit", "micro_batch_tokens")]
+            )
+        self.version, token_limit, halved = map(int, shared)
+        if token_limit == self._token_limit:  # a new setting overrides a halving of the old
+            self.micro_batch_tokens = halved
 
-    def publish(self, folder: Path, probe: Sample) -> list[float]:
-        """Write the sampler's copy of the weights. Returns the logprobs that it must give for `probe`."""
-        self.policy.save(folder)
-        with torch.no_grad():
-            return completion_logprobs(self.policy, [probe])[0].tolist()
+    def export(self, folder: Path | None) -> None:
+        """Write the model as the sampler takes it."""
+        tensors, layout = self.policy.saved_tensors(), self._layout
+        with layout.in_step():
+            whole = {t: layout.whole(layout.shard(t), t) for t in dict.fromkeys(tensors.values())}
+        if folder:
+            self.policy.save(folder, {name: whole[tensor] for name, tensor in tensors.items()})
+
+    def publish(self, folder: Path | None, probe: Sample) -> list[float]:
+        """Export for a sampler. Returns the logprobs that it must give for `probe`."""
+        with torch.no_grad(), self._layout.in_step():
+            logprobs = self._layout.logprobs(self.policy, [probe])[0].tolist()
+        self.export(folder)
+        return logprobs
+
+
+def _log_ratios(batch: Sequence[Sample], logprobs: Tensor) -> Tensor:
+    """Trainer less sampler, on the tokens that the policy sampled."""
+    ours = logprobs.detach().cpu().double()
+    pairs = zip(batch, ours.split([len(sample.completion) for sample in batch]), strict=True) if batch else ()
+    parts = [part - part.new_tensor(s.sampler_logprobs) for s, part in pairs if s.sampler_logprobs]
+    return torch.cat([ours[:0], *parts])

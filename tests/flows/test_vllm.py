@@ -17,10 +17,10 @@ from tiny import marked_processes, wait_for
 import skerry
 from skerry.config.inference import VllmConfig
 from skerry.config.load import load_config
+from skerry.hosts.sizing import plan_serving
 from skerry.inference.vllm_process import serve_arguments
 from skerry.inference.vllm_server import VllmServer
 from skerry.run.plan import Plan
-from skerry.run.sizing import plan_serving
 from skerry.store.run_store import RunStore
 
 pytestmark = pytest.mark.usefixtures("project", "prefect")

@@ -1,16 +1,14 @@
 """The compose file as Compose reads it, and its servers' commands run without containers."""
 
 import json
-import os
 import re
-import shutil
-import tempfile
 from pathlib import Path
 
 import boto3
 import httpx
 import pytest
 from botocore.exceptions import ClientError
+from cluster import postgres_user
 
 SECRETS = {
     "POSTGRES_PASSWORD": "p@ss/word",
@@ -66,10 +64,7 @@ def test_each_profile_has_workers_for_both_pools(compose, profile, devices):
 
 @pytest.fixture
 def database_folder():
-    """PostgreSQL refuses to run as root, and no other user can enter pytest's folders."""
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-        options = {"cwd": folder} | ({"user": "nobody"} if os.geteuid() == 0 else {})
-        shutil.chown(folder, options.get("user", os.geteuid()))
+    with postgres_user() as options:
         yield options
 
 

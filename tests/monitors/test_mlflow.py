@@ -6,7 +6,7 @@ from tiny import use_reward
 
 import skerry
 from skerry.flows.embedded import start_mlflow
-from skerry.monitors import mlflow as monitor
+from skerry.monitors import mlflow_run as monitor
 from skerry.monitors.samples import sample_items
 
 pytestmark = pytest.mark.usefixtures("project", "prefect")

@@ -6,18 +6,22 @@ from pathlib import Path
 import pytest
 
 from skerry.errors import UserError
+from skerry.storage.checksums import describe_files
+from skerry.storage.location import Location
 from skerry.store.checkpoints import Checkpoints
 from skerry.store.run_store import RunStore
 
 
 def write(folder):
-    for name in ("weights.safetensors", "optimizer.safetensors"):
-        (folder / name).write_bytes(folder.name.encode())
+    with folder.replacing() as local:
+        for name in ("weights.safetensors", "optimizer.safetensors"):
+            (local / name).write_bytes(folder.name.encode())
+        return describe_files(Location(local))
 
 
 def test_whichever_write_of_a_save_fails_a_whole_checkpoint_is_left(tmp_path, monkeypatch):
     for failing in itertools.count():
-        checkpoints, calls = Checkpoints(tmp_path / str(failing)), itertools.count()
+        checkpoints, calls = Checkpoints(Location(tmp_path / str(failing))), itertools.count()
         checkpoints.save(1, 1, write)
 
         def flaky(real, calls=calls, failing=failing):
@@ -29,7 +33,13 @@ def test_whichever_write_of_a_save_fails_a_whole_checkpoint_is_left(tmp_path, mo
             return call
 
         with monkeypatch.context() as patch:
-            for owner, name in [(Path, "write_bytes"), (Path, "replace"), (Path, "unlink"), (os, "fsync")]:
+            for owner, name in [
+                (Path, "write_bytes"),
+                (Path, "replace"),
+                (Path, "unlink"),
+                (Path, "rename"),
+                (os, "fsync"),
+            ]:
                 patch.setattr(owner, name, flaky(getattr(owner, name)))
             try:
                 checkpoints.save(2, 2, write)
@@ -38,25 +48,25 @@ def test_whichever_write_of_a_save_fails_a_whole_checkpoint_is_left(tmp_path, mo
             except OSError:
                 pass
         step = checkpoints.newest_intact().step
-        assert (checkpoints.folder(step) / "weights.safetensors").read_text() == f"00000{step}"
+        assert (checkpoints.folder(step) / "weights.safetensors").read_bytes() == b"00000%d" % step
     assert failing > 8
     assert checkpoints.steps() == [2]
 
 
-def test_a_damaged_checkpoint_is_named_and_the_one_before_is_used(tmp_path, caplog):
-    checkpoints = Checkpoints(tmp_path)
+def test_a_damaged_checkpoint_is_named_and_the_one_before_is_used(root, caplog):
+    checkpoints = Checkpoints(root)
     for step in (1, 2):
         checkpoints.save(step, step, write)
-    (checkpoints.folder(2) / "weights.safetensors").write_text("00000X")
+    (checkpoints.folder(2) / "weights.safetensors").write_bytes(b"00000X")
     assert checkpoints.newest_intact().step == 1
     assert "000002 is damaged: weights.safetensors" in caplog.text
-    (checkpoints.folder(1) / "manifest.json").write_text("{")
+    (checkpoints.folder(1) / "manifest.json").write_bytes(b"{")
     with pytest.raises(UserError, match="no earlier one"):
         checkpoints.newest_intact()
 
 
-def test_a_second_writer_is_refused_while_the_first_lives(tmp_path):
-    first, second = RunStore(str(tmp_path)), RunStore(str(tmp_path))
+def test_a_second_writer_is_refused_while_the_first_lives(root):
+    first, second = RunStore(root), RunStore(root)
     with first.writing(), pytest.raises(UserError, match="already running"), second.writing():
         pass
     with second.writing():
@@ -64,9 +74,9 @@ def test_a_second_writer_is_refused_while_the_first_lives(tmp_path):
     assert not first.has_writer()
 
 
-def test_a_folder_of_the_users_is_never_taken_for_a_run(tmp_path):
-    (tmp_path / "model").mkdir()
-    with pytest.raises(UserError, match="is not a run, but holds model"), RunStore(str(tmp_path)).writing():
+def test_a_folder_of_the_users_is_never_taken_for_a_run(root):
+    (root / "model/weights").write_bytes(b"mine")
+    with pytest.raises(UserError, match="is not a run, but holds model"), RunStore(root).writing():
         pass
 
 

@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM
 from skerry.config.schema import OptimizerConfig
 from skerry.errors import UserError
 from skerry.model.policy import Policy
-from skerry.trainer import trainer as trainer_module
+from skerry.trainer import layout
 from skerry.trainer.schedule import learning_rate
 
 
@@ -91,7 +91,7 @@ def test_updates_too_small_for_bfloat16_add_up_in_the_masters():
 
 
 def test_out_of_memory_halves_the_micro_batch_and_that_is_saved(monkeypatch, tmp_path):
-    real = trainer_module.completion_logprobs
+    real = layout.completion_logprobs
 
     def limited(policy, batch):
         if len(batch) > 8:
@@ -99,7 +99,7 @@ def test_out_of_memory_halves_the_micro_batch_and_that_is_saved(monkeypatch, tmp
         return real(policy, batch)
 
     expected = step(fresh(micro_batch_tokens=128))
-    monkeypatch.setattr(trainer_module, "completion_logprobs", limited)
+    monkeypatch.setattr(layout, "completion_logprobs", limited)
     trainer, resumed = fresh(micro_batch_tokens=512), fresh(micro_batch_tokens=512)
     assert step(trainer) == expected
     trainer.save(tmp_path)
@@ -108,9 +108,7 @@ def test_out_of_memory_halves_the_micro_batch_and_that_is_saved(monkeypatch, tmp
 
 
 def test_out_of_memory_on_one_sequence_says_what_to_lower(monkeypatch):
-    monkeypatch.setattr(
-        trainer_module, "completion_logprobs", lambda *_: torch.empty(2**60, dtype=torch.int8)
-    )
+    monkeypatch.setattr(layout, "completion_logprobs", lambda *_: torch.empty(2**60, dtype=torch.int8))
     with pytest.raises(UserError, match="max_tokens"):
         step(fresh())
 
@@ -125,13 +123,6 @@ def test_samples_without_signal_cost_no_forward_pass_but_stay_in_the_count():
     diluted = fresh().step(samples + idle, count_tokens(samples + idle), 1e-3).metrics
     assert diluted["trained_tokens"] == alone["trained_tokens"]
     assert diluted["grad_norm"] == pytest.approx(alone["grad_norm"] / 2)
-
-
-def test_the_fingerprint_follows_the_weights():
-    trainer = fresh()
-    assert trainer.policy.fingerprint() == fresh().policy.fingerprint()
-    step(trainer)
-    assert trainer.policy.fingerprint() != fresh().policy.fingerprint()
 
 
 def test_samples_older_than_the_limit_are_never_trained():

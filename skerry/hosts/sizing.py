@@ -8,12 +8,12 @@ from pydantic import BaseModel
 
 from skerry.config.inference import VllmConfig
 from skerry.errors import UserError
+from skerry.hosts.blueprint import Blueprint
 from skerry.inference.cache import cache_shape
 from skerry.inference.local import cache_bytes
 from skerry.inference.vllm_process import Serving
 from skerry.model.logprobs import CHUNK_LOGITS, KEPT_CHUNKS
 from skerry.model.lora import add_lora
-from skerry.run.plan import Plan
 from skerry.trainer.trainer import micro_batch_tokens
 
 _GPU_SLACK_GB = 4  # two CUDA contexts, and fragmentation
@@ -32,7 +32,7 @@ class Estimate(BaseModel):
     checkpoint_gb: float
 
 
-def estimate(plan: Plan, device: torch.device, dtype: torch.dtype) -> Estimate:
+def estimate(plan: Blueprint, device: torch.device, dtype: torch.dtype) -> Estimate:
     config, module, width = plan.config, plan.model.empty_module(), dtype.itemsize
     parameters = module.num_parameters()
     if config.lora:
@@ -65,7 +65,7 @@ def estimate(plan: Plan, device: torch.device, dtype: torch.dtype) -> Estimate:
         sampler = min(cache, cache_bytes(plan.inference, plan.device)) if device == plan.device else cache
     frozen = width * sum(
         source.empty_module().num_parameters() + step_tokens * 2 * prod(cache_shape(source.config))
-        for _, source in plan.local_frozen
+        for _, source in plan.hosted_frozen
     )
     return Estimate(
         parameters=parameters,
@@ -80,18 +80,24 @@ def estimate(plan: Plan, device: torch.device, dtype: torch.dtype) -> Estimate:
     )
 
 
-def plan_serving(plan: Plan, settings: VllmConfig) -> Serving:
+def plan_serving(plan: Blueprint, settings: VllmConfig, beside_trainer: bool = True) -> Serving:
     """vLLM takes GPUs of its own if there are enough, and else shares the trainer's."""
-    config, gpus, share, sleeps = plan.config, [], 0.9, bool(settings.sleep)
+    config, gpus, share, sleeps = plan.config, [], 0.9, bool(settings.sleep) and beside_trainer
     if plan.device.type == "cuda" and not settings.urls:
         visible = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
         names = [visible[i] if visible[0] else str(i) for i in range(torch.cuda.device_count())]
-        own = names.pop(plan.device.index or 0)
-        gpus = [*names, own][: settings.tensor_parallel_size]
-        if own in gpus:
+        first = plan.device.index or 0 if plan.devices == 1 else 0
+        own = names[first : first + plan.devices] if beside_trainer else []
+        gpus = sorted(names, key=own.__contains__)[: settings.tensor_parallel_size]
+        if set(own) & set(gpus):
             sleeps = not config.max_policy_age if settings.sleep is None else settings.sleep
             needs = estimate(plan, plan.device, plan.dtype)
-            taken = needs.state_gb + needs.frozen_gb + (0 if sleeps else needs.activations_gb) + _GPU_SLACK_GB
+            taken = (
+                needs.state_gb / plan.devices
+                + needs.frozen_gb
+                + (0 if sleeps else needs.activations_gb)
+                + _GPU_SLACK_GB
+            )
             share = min(share, 1 - taken * 1e9 / torch.cuda.get_device_properties(plan.device).total_memory)
             if share < 0.05 and not settings.gpu_memory_utilization:
                 raise UserError(
@@ -99,12 +105,12 @@ def plan_serving(plan: Plan, settings: VllmConfig) -> Serving:
                 )
     return Serving(
         model=plan.model,
-        dtype=str(plan.dtype).removeprefix("torch."),
+        dtype=plan.dtype_name,
         # Scoring a whole sequence asks for one token more.
         context_length=min(max(plan.longest_sequence + 1, 128), plan.model.context_length or 2**62),
         lora_rank=config.lora.rank if config.lora else None,
         lora_layers=plan.lora_layers,
-        top_k=max(env.sampling.top_k for env in plan.envs.values()),
+        top_k=max(config.sampling_for(env).top_k for env in config.envs),
         gpus=tuple(gpus),
         gpu_share=settings.gpu_memory_utilization or share,
         sleeps=sleeps,

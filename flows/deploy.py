@@ -1,0 +1,131 @@
+"""Registering skerry's deployments, and a user's config, with a Prefect server."""
+
+import json
+import pkgutil
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import yaml
+from prefect import get_client
+from prefect.client.orchestration import SyncPrefectClient
+from prefect.client.schemas.actions import DeploymentScheduleCreate, WorkPoolCreate
+from prefect.client.schemas.schedules import CronSchedule
+from prefect.exceptions import ObjectAlreadyExists, ObjectNotFound
+from prefect.settings import get_current_settings
+from prefect.utilities.callables import parameter_schema
+from pydantic import ValidationError
+
+from skerry.config.placement import CPU_POOL, GPU_POOL
+from skerry.config.remote import upload_config
+from skerry.config.schema import Config
+from skerry.errors import UserError, describe
+from skerry.flows.launch import require_answer
+from skerry.flows.orchestration import as_outage, pool_problem
+from skerry.hashing import digest
+from skerry.run.plan import Plan
+from skerry.storage.location import Location
+from skerry.terminal import show
+
+_PACKAGE = Path(__file__).parents[1]
+_SCHEDULE_FIELDS = {"schedule", "active", "parameters", "slug"}
+
+
+def deploy(
+    config: Config | None,
+    *,
+    cron: str | None = None,
+    timezone: str | None = None,
+    included: Sequence[Path] = (),
+    pool_type: str = "process",
+    image: str | None = None,
+) -> None:
+    if not get_current_settings().api.url:
+        raise UserError("deployments need a Prefect server; set PREFECT_API_URL or choose a Prefect profile")
+    if config is None and (cron or included):
+        raise UserError("--cron and --include go with a config")
+    if config and config.name == "default":
+        raise UserError("a config's deployment takes its name, so that cannot be 'default'")
+    schedule = _schedule(cron, timezone) if cron else None
+    with get_client(sync_client=True) as client, as_outage():
+        require_answer(client)
+        uri = _upload(config, included) if config else None
+        for pool in (CPU_POOL, GPU_POOL):
+            _create_pool(client, pool, pool_type, image)
+        for entry in yaml.safe_load((_PACKAGE / "prefect.yaml").read_bytes())["deployments"]:
+            show(f"Deployment {_register(client, entry)}")
+        if config:
+            kind = "sweep" if config.sweep else "train"
+            entry = {
+                "name": config.name,
+                "entrypoint": f"skerry.flows.{kind}.{kind}",
+                "parameters": {"config": uri},
+            }
+            name = _register(client, entry | {"work_pool": {"name": CPU_POOL}}, schedule)
+            show(f"Deployment {name}" + (f", scheduled for {cron!r} ({timezone or 'UTC'})" if cron else ""))
+        for problem in filter(None, [pool_problem(client, pool) for pool in (CPU_POOL, GPU_POOL)]):
+            show(f"Note: {problem}")
+    if uri:
+        show(f"Config: {uri}")
+
+
+def _schedule(cron: str, timezone: str | None) -> DeploymentScheduleCreate:
+    try:
+        return DeploymentScheduleCreate(schedule=CronSchedule(cron=cron, timezone=timezone or "UTC"))
+    except ValidationError as error:
+        raise UserError(error.errors()[0]["msg"].removeprefix("Value error, ")) from None
+
+
+def _upload(config: Config, included: Sequence[Path]) -> str:
+    """What would fail at night fails now. The URI holds a hash, so a run's config never changes under it."""
+    Plan(config)
+    store = Location(config.store)
+    try:
+        values = upload_config(config, included) | {"store": str(store)}
+        file = store / ".uploads" / digest("config", values)[:24] / f"{config.name}.json"
+        file.write_bytes(json.dumps(values, indent=1).encode())
+    except OSError as error:
+        raise UserError(f"the store {store} cannot be written to ({describe(error)})") from error
+    if not store.is_remote:
+        show(f"Note: the store {store} is a folder, so every worker must see it under that path")
+    return str(file)
+
+
+def _create_pool(client: SyncPrefectClient, name: str, kind: str, image: str | None) -> None:
+    """One that exists is the team's own, and stays as it is."""
+    template = json.loads((_PACKAGE / "pools" / f"{kind}.json").read_bytes())
+    if image:
+        template["variables"]["properties"]["image"]["default"] = image
+    if name == CPU_POOL:  # Docker needs NVIDIA's toolkit even for a request of no GPU
+        template["job_configuration"].get("container_create_kwargs", {}).pop("device_requests", None)
+    try:
+        client.create_work_pool(WorkPoolCreate(name=name, type=kind, base_job_template=template))
+        show(f"Work pool {name} ({kind})")
+    except ObjectAlreadyExists:
+        show(f"Work pool {name} exists, and is left as it is")
+
+
+def _register(
+    client: SyncPrefectClient, entry: dict[str, Any], schedule: DeploymentScheduleCreate | None = None
+) -> str:
+    """Without a schedule, those that the deployment has are kept."""
+    flow = pkgutil.resolve_name(entry["entrypoint"])
+    name, schedules = f"{flow.name}/{entry['name']}", [schedule] if schedule else []
+    with suppress(ObjectNotFound):
+        kept = client.read_deployment_by_name(name).schedules
+        schedules = schedules or [
+            DeploymentScheduleCreate.model_validate(s.model_dump(include=_SCHEDULE_FIELDS)) for s in kept
+        ]
+    client.create_deployment(
+        client.create_flow(flow),
+        entry["name"],
+        description=flow.description.partition("\n\n")[0],
+        entrypoint=entry["entrypoint"],
+        parameters=entry.get("parameters", {}),
+        parameter_openapi_schema=parameter_schema(flow).model_dump_for_openapi(),
+        work_pool_name=entry["work_pool"]["name"],
+        pull_steps=[],
+        schedules=schedules,
+    )
+    return name

@@ -1,0 +1,136 @@
+"""What every driver does around its work, so that it can run with nobody watching."""
+
+import logging
+import os
+import tempfile
+import time
+from collections.abc import Callable
+from datetime import UTC, timedelta
+from pathlib import Path
+from typing import TypeVar
+from uuid import UUID
+
+from prefect.client.orchestration import SyncPrefectClient
+from prefect.client.schemas.filters import FlowRunFilter
+from prefect.client.schemas.objects import FlowRun, State
+from prefect.states import Cancelled
+
+from skerry.config.load import ConfigSource, Overrides, load_config
+from skerry.config.schema import Config
+from skerry.errors import TrainerLost, UserError
+from skerry.flows.orchestration import STANDBY_TAG, mark_crashed, this_flow_run, warnings_in_prefect
+from skerry.flows.standby import NAME_LABEL, REPLACES_LABEL, is_cancelled, restarts_before, standby_kept
+from skerry.jobs.supervisor import FORGIVEN_AFTER_SECONDS
+from skerry.libraries import configure_libraries
+from skerry.storage.location import Location
+from skerry.storage.locks import LEASE_SECONDS, lock_on
+
+logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+_SCHEDULED_TAG = "auto-scheduled"  # Prefect's own, which a standby inherits
+_STARTING = timedelta(minutes=30)  # a firing that has no standby after this long has died
+
+
+def drive(source: ConfigSource, overrides: Overrides, work: Callable[[Config], T]) -> T | State:
+    """Call `work` with the config as this flow run means it, and again if it loses its trainer."""
+    configure_libraries()
+    flow_run, client = this_flow_run()
+    config = _as_meant(load_config(source, overrides), flow_run)
+    with warnings_in_prefect():
+        if flow_run.deployment_id is None:
+            return _with_restarts(work, config)
+        _require_lasting_store(config, flow_run, client)
+        reason = None
+        if REPLACES_LABEL in flow_run.labels:
+            reason = _why_not_needed(config, flow_run, client)
+        elif flow_run.auto_scheduled:
+            reason = _earlier_firing(flow_run, client)
+        if reason:
+            return Cancelled(name="Skipped", message=reason)
+        if flow_run.auto_scheduled:
+            client.set_flow_run_name(flow_run.id, config.name)
+        with standby_kept(flow_run, client, config):
+            return _with_restarts(work, config)
+
+
+def _as_meant(config: Config, flow_run: FlowRun) -> Config:
+    name = str(flow_run.labels.get(NAME_LABEL, config.name))
+    if flow_run.auto_scheduled and flow_run.expected_start_time:
+        name = f"{name[:84]}-{flow_run.expected_start_time.astimezone(UTC):%Y%m%dT%H%M%S}"
+    kind = config.placement.type or ("pools" if flow_run.deployment_id else "embedded")
+    return config.model_copy(
+        update={"name": name, "placement": config.placement.model_copy(update={"type": kind})}
+    )
+
+
+def _with_restarts(work: Callable[[Config], T], config: Config) -> T:
+    restarts = 0
+    while True:
+        began = time.monotonic()
+        try:
+            return work(config)
+        except TrainerLost as error:
+            restarts = restarts + 1 if time.monotonic() < began + FORGIVEN_AFTER_SECONDS else 1
+            if restarts > config.placement.max_restarts:
+                raise UserError(f"{error}, and placement.max_restarts allows no more restarts") from None
+            logger.warning("As %s, the run goes on from its last checkpoint.", error)
+
+
+def _require_lasting_store(config: Config, flow_run: FlowRun, client: SyncPrefectClient) -> None:
+    if (store := Location(config.store)).is_remote:
+        return
+    advice = (
+        "set `store`, or SKERRY_STORE on the workers, to s3://... or to a volume that every worker mounts"
+    )
+    pool = client.read_work_pool(flow_run.work_pool_name).type if flow_run.work_pool_name else "process"
+    folder = next(folder for folder in [Path(store), *Path(store).parents] if folder.exists())
+    if (pool != "process" or os.environ.get("SKERRY_CONTAINER")) and folder.stat().st_dev == Path(
+        "/"
+    ).stat().st_dev:
+        raise UserError(f"the store {store} would vanish with this container; {advice}")
+    here = Path.cwd()  # a process worker makes a temporary one for each flow run
+    if (
+        Path(store).is_relative_to(here)
+        and here.parent == Path(tempfile.gettempdir()).resolve()
+        and here.name.endswith("prefect")
+    ):
+        raise UserError(f"the store {store} would vanish with the worker's temporary folder; {advice}")
+
+
+def _why_not_needed(config: Config, standby: FlowRun, client: SyncPrefectClient) -> str | None:
+    """A standby's time also comes if its driver could not reach Prefect, or was killed when cancelled."""
+    replaced = UUID(str(standby.labels[REPLACES_LABEL]))
+    if is_cancelled(client, replaced):
+        return "The flow run that it stood by for was cancelled."
+    lock, deadline = lock_on(Location(config.store) / config.name), time.monotonic() + LEASE_SECONDS
+    while lock.has_holder():
+        if time.monotonic() > deadline:
+            return "The flow run that it stood by for is alive."
+        time.sleep(1)
+    mark_crashed(str(replaced))
+    if restarts_before(standby) > config.placement.max_restarts:
+        raise UserError(
+            f"the driver of {config.name} has died again, and placement.max_restarts allows no more restarts"
+        )
+    return None
+
+
+def _earlier_firing(firing: FlowRun, client: SyncPrefectClient) -> str | None:
+    """A firing lasts for as long as it has a standby. Of two that start together, the earlier goes on."""
+    unfinished = FlowRunFilter.model_validate(
+        {
+            "deployment_id": {"any_": [firing.deployment_id]},
+            "tags": {"all_": [_SCHEDULED_TAG]},
+            "state": {"type": {"any_": ["SCHEDULED", "PENDING", "RUNNING"]}},
+        }
+    )
+    for other in client.read_flow_runs(flow_run_filter=unfinished):
+        assert other.state and other.expected_start_time and firing.expected_start_time
+        is_earlier = timedelta(0) < firing.expected_start_time - other.expected_start_time < _STARTING
+        if other.parameters == firing.parameters and (
+            STANDBY_TAG in other.tags or (is_earlier and not other.state.is_scheduled())
+        ):
+            return f"The last firing, {other.labels.get(NAME_LABEL, other.name)}, is still running."
+    return None

@@ -1,0 +1,71 @@
+"""A trainer on one rank or several, reading and writing the store."""
+
+from collections.abc import Sequence
+from contextlib import nullcontext
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from skerry.algorithms.objective import Counts
+from skerry.episodes import Sample
+from skerry.hashing import derive_seed
+from skerry.hosts.blueprint import Blueprint
+from skerry.hosts.payloads import read_sample, to_json
+from skerry.model.policy import load_policy
+from skerry.model.source import save_tokenizer
+from skerry.storage.checksums import Files, describe_files
+from skerry.storage.location import Location
+from skerry.trainer.trainer import Trainer, Update
+
+if TYPE_CHECKING:
+    from skerry.hosts.ranks import Ranks
+
+
+class Training:
+    def __init__(self, blueprint: Blueprint, checkpoint: Location | None, ranks: "Ranks | None") -> None:
+        self._blueprint, self._ranks = blueprint, ranks
+        config, layout = blueprint.config, ranks.layout if ranks else None
+        seed = derive_seed(config.seed, "lora")
+        policy = load_policy(blueprint.model, config.trainer, config.lora, seed, staged=bool(ranks))
+        self.trainer = Trainer(
+            policy, config.trainer, config.optimizer, blueprint.objective, config.max_policy_age, layout
+        )
+        if checkpoint:
+            with nullcontext() if layout and layout.rank else checkpoint.fetched() as folder:
+                self.trainer.load(folder)
+
+    def step(self, samples: Sequence[Sample], counts: Counts, lr: float) -> Update:
+        self._announce("step", samples, counts, lr)
+        return self.trainer.step(samples, counts, lr)
+
+    def publish(self, folder: Path, probe: Sample) -> list[float]:
+        self._announce("publish", probe)
+        return self.trainer.publish(folder, probe)
+
+    def save(self, folder: Location) -> Files:
+        with folder.replacing() as local:
+            self._announce("save")
+            self.trainer.save(local)
+            return describe_files(Location(local))
+
+    def export(self, folder: Location) -> None:
+        with folder.replacing() as local:
+            self._announce("export")
+            self.trainer.export(local)
+            save_tokenizer(self._blueprint.model, self._blueprint.config, local)
+
+    def follow(self) -> None:
+        """On the other ranks: make rank 0's next call."""
+        assert self._ranks is not None
+        match self._ranks.listen():
+            case ["step", samples, counts, lr]:
+                self.trainer.step(list(map(read_sample, samples)), counts, lr)
+            case ["publish", probe]:
+                self.trainer.publish(None, read_sample(probe))
+            case ["save"]:
+                self.trainer.save(None)
+            case ["export"]:
+                self.trainer.export(None)
+
+    def _announce(self, *call: object) -> None:
+        if self._ranks:
+            self._ranks.announce(to_json(call))

@@ -1,0 +1,1 @@
+"""Work that runs elsewhere, as a process or as a flow run, and keeping it running."""

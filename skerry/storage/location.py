@@ -1,0 +1,191 @@
+"""A file or folder, local or on S3. A write leaves the old state or the new one, even if it is killed."""
+
+import os
+import shutil
+import tempfile
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, TypeVar
+from uuid import uuid4
+
+import fsspec
+
+from skerry.errors import UserError, describe
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+_S3 = "s3://"
+_BLOCK_BYTES = 2**25
+
+
+def in_threads(function: Callable[[T], R], items: Iterable[T]) -> list[R]:
+    with ThreadPoolExecutor(8) as threads:
+        return list(threads.map(function, items))
+
+
+class Location:
+    """Names are never taken for patterns, and no listing is remembered, so others' writes show at once."""
+
+    def __init__(self, where: "str | os.PathLike[str] | Location") -> None:
+        text = str(where)
+        self.is_remote = text.startswith(_S3)
+        if "://" in text and not (self.is_remote and text.strip("/") != "s3:"):
+            raise UserError(f"{text} is neither a folder nor s3://BUCKET/PREFIX")
+        self._text = text.rstrip("/") if self.is_remote else str(Path(text).expanduser().absolute())
+
+    def __str__(self) -> str:
+        return self._text
+
+    def __repr__(self) -> str:
+        return f"Location({self._text!r})"
+
+    def __fspath__(self) -> str:
+        if self.is_remote:
+            raise TypeError(f"{self} is not on this machine")
+        return self._text
+
+    def __truediv__(self, name: str) -> "Location":
+        return Location(f"{self._text}/{name}")
+
+    @property
+    def name(self) -> str:
+        return self._text.rpartition("/")[2]
+
+    @property
+    def parent(self) -> "Location":
+        return Location(self._text.rpartition("/")[0] or "/")
+
+    def exists(self) -> bool:
+        return bool(self._call("exists"))
+
+    def children(self) -> list["Location"]:
+        with suppress(FileNotFoundError, NotADirectoryError):
+            prefix = self._text.removeprefix(_S3) + "/"
+            names = {entry.removeprefix(prefix) for entry in self._call("ls", detail=False)}
+            return [self / name for name in sorted(names) if name and "/" not in name]
+        return []
+
+    def files(self) -> dict[str, dict[str, Any]]:
+        """Every file below it by its relative name, with its `size` and, on S3, its `ETag`."""
+        with suppress(FileNotFoundError):
+            prefix = self._text.removeprefix(_S3) + "/"
+            found = sorted(self._call("find", detail=True).items())
+            return {n.removeprefix(prefix): i for n, i in found if n.startswith(prefix) and n[-1] != "/"}
+        return {}
+
+    def read_bytes(self, start: int | None = None, end: int | None = None) -> bytes:
+        return bytes(self._call("cat_file", start=start, end=end))
+
+    def size(self) -> int:
+        return int(self._call("size")) if self.is_remote else Path(self).stat().st_size  # of a link's target
+
+    def blocks(self) -> Iterator[bytes]:
+        for start in range(0, self.size(), _BLOCK_BYTES):
+            yield self.read_bytes(start, start + _BLOCK_BYTES)
+
+    def write_bytes(self, content: bytes) -> None:
+        if self.is_remote:
+            self._call("pipe_file", content)
+        else:
+            self._land(lambda partial: partial.write_bytes(content))
+
+    def create(self, content: bytes) -> None:
+        """Of two creators on S3, one gets FileExistsError."""
+        self._call("pipe_file", content, mode="create")
+
+    def copy_to(self, target: "Location") -> None:
+        if not target.is_remote:
+            target._land(lambda partial: self._call("get_file", str(partial)))
+        elif self.is_remote:
+            self._call("cp_file", str(target))
+        else:
+            with target._filesystem() as files:
+                files.put_file(self._text, str(target))
+
+    def remove(self) -> None:
+        if self.is_remote:
+            in_threads(lambda file: file._call("rm_file"), [self / name for name in self.files()] or [self])
+        elif Path(self).is_dir() and not Path(self).is_symlink():
+            shutil.rmtree(self)
+        else:
+            Path(self).unlink(missing_ok=True)
+
+    @contextmanager
+    def replacing(self) -> Iterator[Path]:
+        """An empty local folder, whose files take the place of this folder's once the block has ended."""
+        if self.is_remote:
+            with tempfile.TemporaryDirectory(prefix="skerry-") as scratch:
+                yield Path(scratch)
+                self.remove()
+                Location(scratch).copy_files_to(self)
+            return
+        partial = self.parent / f".{self.name}.partial"
+        partial.remove()
+        Path(partial).mkdir(parents=True)
+        try:
+            yield Path(partial)
+            in_threads(_sync, [*Path(partial).iterdir(), partial])
+            self.remove()
+            Path(partial).rename(self)
+            _sync(self.parent)
+        finally:
+            partial.remove()  # on a full disk, the space is needed
+
+    @contextmanager
+    def fetched(self, names: Iterable[str] | None = None) -> Iterator[Path]:
+        """This folder on this machine, for as long as the block lasts."""
+        if not self.is_remote:
+            yield Path(self)
+            return
+        with tempfile.TemporaryDirectory(prefix="skerry-") as scratch:
+            self.copy_files_to(Location(scratch), names)
+            yield Path(scratch)
+
+    def copy_files_to(self, target: "Location", names: Iterable[str] | None = None) -> None:
+        names = list(self.files() if names is None else names)
+        if outside := [name for name in names if ".." in name.split("/")]:  # which S3 allows in a key
+            raise UserError(f"{self} holds a file that is named to lie outside it: {outside[0]}")
+        in_threads(lambda name: (self / name).copy_to(target / name), names)
+
+    def _land(self, write: Callable[[Path], object]) -> None:
+        Path(self.parent).mkdir(parents=True, exist_ok=True)
+        partial = Path(self.parent, f".{self.name}.{uuid4().hex[:8]}.partial")
+        try:
+            write(partial)
+            _sync(partial)
+            partial.replace(self)
+        finally:
+            partial.unlink(missing_ok=True)
+        _sync(self.parent)
+
+    def _call(self, method: str, *arguments: Any, **keywords: Any) -> Any:
+        with self._filesystem() as files:
+            return getattr(files, method)(self._text, *arguments, **keywords)
+
+    @contextmanager
+    def _filesystem(self) -> Iterator[Any]:
+        """botocore's own errors become OSError, which the tasks retry, unless the user has to act."""
+        if not self.is_remote:
+            yield fsspec.filesystem("file")
+            return
+        try:
+            yield fsspec.filesystem("s3", use_listings_cache=False)
+        except Exception as error:
+            if isinstance(error, PermissionError) or "Credential" in type(error).__name__:
+                raise UserError(
+                    f"{self} cannot be used with these AWS credentials ({describe(error)})"
+                ) from None
+            if isinstance(error, OSError) and not isinstance(error, TimeoutError):
+                raise
+            raise ConnectionError(f"{self} cannot be reached ({describe(error)})") from error
+
+
+def _sync(path: os.PathLike[str]) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,1 @@
+"""Searches over settings: which trials to run, and what they scored."""
