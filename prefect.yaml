@@ -6,17 +6,17 @@ pull: []
 deployments:
   - name: default
     entrypoint: skerry.flows.train.train
-    parameters: { config: quickstart }
+    parameters: { config: quickstart, overrides: [] }
     work_pool: { name: skerry-cpu }
 
   - name: default
     entrypoint: skerry.flows.evaluate.evaluate
-    parameters: { config: quickstart }
+    parameters: { config: quickstart, overrides: [] }
     work_pool: { name: skerry-cpu }
 
   - name: default
     entrypoint: skerry.flows.sweep.sweep
-    parameters: { config: sweep }
+    parameters: { config: sweep, overrides: [] }
     work_pool: { name: skerry-cpu }
 
   - name: default

@@ -60,7 +60,7 @@ def deploy(
             entry = {
                 "name": config.name,
                 "entrypoint": f"skerry.flows.{kind}.{kind}",
-                "parameters": {"config": uri},
+                "parameters": {"config": uri, "overrides": []},
             }
             name = _register(client, entry | {"work_pool": {"name": CPU_POOL}}, schedule)
             show(f"Deployment {name}" + (f", scheduled for {cron!r} ({timezone or 'UTC'})" if cron else ""))

@@ -34,20 +34,26 @@ class Cluster:
         self.folder = Path(stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True)))
         self.programs = programs = Programs(self.folder, stack)
         self.secrets = {
-            name: f"planted{secrets.token_hex(12)}" for name in ("AWS_SECRET_ACCESS_KEY", "SKERRY_SECRET", "HF_TOKEN")
+            name: f"planted{secrets.token_hex(12)}"
+            for name in ("AWS_SECRET_ACCESS_KEY", "SKERRY_SECRET", "HF_TOKEN")
         }
         ports = {name: programs.free_port() for name in ("postgres", "prefect", "mlflow", "s3")}
         urls = {name: f"http://127.0.0.1:{port}" for name, port in ports.items()}
-        keys = {"AWS_ACCESS_KEY_ID": "testing", "AWS_SECRET_ACCESS_KEY": self.secrets["AWS_SECRET_ACCESS_KEY"]}
+        keys = {
+            "AWS_ACCESS_KEY_ID": "testing",
+            "AWS_SECRET_ACCESS_KEY": self.secrets["AWS_SECRET_ACCESS_KEY"],
+        }
 
         inner = [f"{part}.port{kind}" for part in ("master", "volume", "filer") for kind in ("", ".grpc")]
         flags = [f"-{flag}={programs.free_port()}" for flag in [*inner, "s3.port.grpc"]]
-        flags += "-ip=127.0.0.1 -ip.bind=127.0.0.1 -master.telemetry=false -s3 -s3.port.iceberg=0".split()
-        flags += "-dir=. -volume.max=200 -master.volumeSizeLimitMB=512 -master.garbageThreshold=0.1".split()
+        flags += ["-ip=127.0.0.1", "-ip.bind=127.0.0.1", "-master.telemetry=false", "-s3", "-s3.port.iceberg=0"]
+        flags += ["-dir=.", "-volume.max=200", "-master.volumeSizeLimitMB=512", "-master.garbageThreshold=0.1"]
         programs.start("s3", [find_tool("weed"), "server", f"-s3.port={ports['s3']}", *flags], keys)
 
         owner = stack.enter_context(postgres_user())
-        programs.run([find_tool("initdb"), "--username=skerry", "--auth=trust", "-EUTF8", "-N", "data"], **owner)
+        programs.run(
+            [find_tool("initdb"), "--username=skerry", "--auth=trust", "-EUTF8", "-N", "data"], **owner
+        )
         listen = ["-h127.0.0.1", f"-p{ports['postgres']}", "--unix_socket_directories=", "--fsync=off"]
         programs.start("postgres", [find_tool("postgres"), "-Ddata", *listen], **owner)
         self.database = f"skerry@127.0.0.1:{ports['postgres']}/postgres"
@@ -103,7 +109,10 @@ class Cluster:
         found = []
         for process in psutil.process_iter(["environ", "cmdline", "status"]):
             marker = (process.info["environ"] or {}).get("TEST_MARKER", "")
-            if marker.startswith(f"{self.folder.name}/{worker}") and process.info["status"] != psutil.STATUS_ZOMBIE:
+            if (
+                marker.startswith(f"{self.folder.name}/{worker}")
+                and process.info["status"] != psutil.STATUS_ZOMBIE
+            ):
                 found += [process] if mentioning in " ".join(process.info["cmdline"]) else []
         return found
 
