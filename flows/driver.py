@@ -5,7 +5,9 @@ import os
 import tempfile
 import time
 from collections.abc import Callable
+from contextlib import nullcontext
 from datetime import UTC, timedelta
+from functools import partial
 from pathlib import Path
 from typing import TypeVar
 from uuid import UUID
@@ -20,7 +22,7 @@ from skerry.config.schema import Config
 from skerry.errors import TrainerLost, UserError
 from skerry.flows.orchestration import STANDBY_TAG, mark_crashed, this_flow_run, warnings_in_prefect
 from skerry.flows.standby import NAME_LABEL, REPLACES_LABEL, is_cancelled, restarts_before, standby_kept
-from skerry.jobs.supervisor import FORGIVEN_AFTER_SECONDS
+from skerry.jobs.restarts import Restarts
 from skerry.libraries import configure_libraries
 from skerry.storage.location import Location
 from skerry.storage.locks import LEASE_SECONDS, lock_on
@@ -33,26 +35,57 @@ _SCHEDULED_TAG = "auto-scheduled"  # Prefect's own, which a standby inherits
 _STARTING = timedelta(minutes=30)  # a firing that has no standby after this long has died
 
 
-def drive(source: ConfigSource, overrides: Overrides, work: Callable[[Config], T]) -> T | State:
-    """Call `work` with the config as this flow run means it, and again if it loses its trainer."""
+def drive(
+    source: ConfigSource,
+    overrides: Overrides,
+    work: Callable[[Config], T],
+    progress: Callable[[Location], object] = lambda _: None,
+) -> T | State:
+    """Call `work` with the config as this flow run means it, and again if it loses its trainer.
+
+    `progress` looks into the run's folder. Restarts are counted anew whenever its result has changed.
+    """
     configure_libraries()
     flow_run, client = this_flow_run()
-    config = _as_meant(load_config(source, overrides), flow_run)
     with warnings_in_prefect():
-        if flow_run.deployment_id is None:
-            return _with_restarts(work, config)
-        _require_lasting_store(config, flow_run, client)
-        reason = None
-        if REPLACES_LABEL in flow_run.labels:
-            reason = _why_not_needed(config, flow_run, client)
-        elif flow_run.auto_scheduled:
-            reason = _earlier_firing(flow_run, client)
+        config, reason = _prepare(source, overrides, flow_run, client)
         if reason:
             return Cancelled(name="Skipped", message=reason)
-        if flow_run.auto_scheduled:
-            client.set_flow_run_name(flow_run.id, config.name)
-        with standby_kept(flow_run, client, config):
-            return _with_restarts(work, config)
+        mark = partial(progress, Location(config.store) / config.name)
+        with standby_kept(flow_run, client, config, mark) if flow_run.deployment_id else nullcontext():
+            restarts = Restarts(config.placement.max_restarts, mark)
+            while True:
+                try:
+                    return work(config)
+                except TrainerLost as error:
+                    if not restarts.take():
+                        raise UserError(
+                            f"{error}, and placement.max_restarts allows no more restarts"
+                        ) from None
+                    logger.warning("As %s, the run goes on from its last checkpoint.", error)
+
+
+def _prepare(
+    source: ConfigSource, overrides: Overrides, flow_run: FlowRun, client: SyncPrefectClient
+) -> tuple[Config, str | None]:
+    """The config, and why this flow run is not needed if it is not. A standby waits out an outage."""
+    is_standby = REPLACES_LABEL in flow_run.labels
+    deadline = time.monotonic() + (_STARTING.total_seconds() if is_standby else 0)
+    while True:
+        try:
+            config = _as_meant(load_config(source, overrides), flow_run)
+            if flow_run.deployment_id:
+                _require_lasting_store(config, flow_run, client)
+            if is_standby:
+                return config, _why_not_needed(config, flow_run, client)
+            if flow_run.auto_scheduled:
+                client.set_flow_run_name(flow_run.id, config.name)
+                return config, _earlier_firing(flow_run, client)
+            return config, None
+        except ConnectionError:
+            if time.monotonic() >= deadline:
+                raise
+            time.sleep(10)
 
 
 def _as_meant(config: Config, flow_run: FlowRun) -> Config:
@@ -63,19 +96,6 @@ def _as_meant(config: Config, flow_run: FlowRun) -> Config:
     return config.model_copy(
         update={"name": name, "placement": config.placement.model_copy(update={"type": kind})}
     )
-
-
-def _with_restarts(work: Callable[[Config], T], config: Config) -> T:
-    restarts = 0
-    while True:
-        began = time.monotonic()
-        try:
-            return work(config)
-        except TrainerLost as error:
-            restarts = restarts + 1 if time.monotonic() < began + FORGIVEN_AFTER_SECONDS else 1
-            if restarts > config.placement.max_restarts:
-                raise UserError(f"{error}, and placement.max_restarts allows no more restarts") from None
-            logger.warning("As %s, the run goes on from its last checkpoint.", error)
 
 
 def _require_lasting_store(config: Config, flow_run: FlowRun, client: SyncPrefectClient) -> None:
@@ -128,9 +148,11 @@ def _earlier_firing(firing: FlowRun, client: SyncPrefectClient) -> str | None:
     )
     for other in client.read_flow_runs(flow_run_filter=unfinished):
         assert other.state and other.expected_start_time and firing.expected_start_time
-        is_earlier = timedelta(0) < firing.expected_start_time - other.expected_start_time < _STARTING
-        if other.parameters == firing.parameters and (
-            STANDBY_TAG in other.tags or (is_earlier and not other.state.is_scheduled())
-        ):
+        age = firing.expected_start_time - other.expected_start_time
+        if STANDBY_TAG in other.tags:
+            counts = other.state.is_scheduled() or age < _STARTING
+        else:
+            counts = not other.state.is_scheduled() and timedelta(0) < age < _STARTING
+        if counts and other.parameters == firing.parameters:
             return f"The last firing, {other.labels.get(NAME_LABEL, other.name)}, is still running."
     return None

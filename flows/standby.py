@@ -21,7 +21,7 @@ from prefect.states import Scheduled
 from skerry.config.schema import Config
 from skerry.errors import UserError
 from skerry.flows.orchestration import STANDBY_TAG, TRIAL_TAG, as_outage
-from skerry.jobs.supervisor import FORGIVEN_AFTER_SECONDS
+from skerry.jobs.restarts import Progress, Restarts
 
 logger = logging.getLogger(__name__)
 
@@ -43,15 +43,17 @@ def is_cancelled(client: SyncPrefectClient, flow_run_id: UUID) -> bool:
 
 
 @contextmanager
-def standby_kept(flow_run: FlowRun, client: SyncPrefectClient, config: Config) -> Iterator[None]:
+def standby_kept(
+    flow_run: FlowRun, client: SyncPrefectClient, config: Config, progress: Progress
+) -> Iterator[None]:
     """The standby goes when the block ends, unless a signal or an outage ended it."""
-    keeper = _Keeper(flow_run, client, config)
+    keeper = _Keeper(flow_run, client, config, progress)
     keeper.start()
     is_wanted = False
     try:
         yield
     except BaseException as error:
-        is_wanted = isinstance(error, OSError) or not isinstance(error, Exception)
+        is_wanted = isinstance(error, ConnectionError) or not isinstance(error, Exception)
         raise
     finally:
         keeper.ended.set()
@@ -62,15 +64,19 @@ def standby_kept(flow_run: FlowRun, client: SyncPrefectClient, config: Config) -
 
 
 class _Keeper(threading.Thread):
-    def __init__(self, flow_run: FlowRun, client: SyncPrefectClient, config: Config) -> None:
+    def __init__(
+        self, flow_run: FlowRun, client: SyncPrefectClient, config: Config, progress: Progress
+    ) -> None:
         super().__init__(name="skerry-standby", daemon=True)
         self.ended = threading.Event()
         self._flow_run, self._client, self._config = flow_run, client, config
         self._standby: FlowRun | None = None
-        self._began = time.monotonic()
+        self._restarts = Restarts(config.placement.max_restarts, progress, restarts_before(flow_run))
+        self._used = restarts_before(flow_run)
         self._cancelled_at: float | None = None
 
     def run(self) -> None:
+        threading.Thread(target=self._watch_progress, name="skerry-progress", daemon=True).start()
         while True:
             try:
                 with as_outage():
@@ -85,6 +91,12 @@ class _Keeper(threading.Thread):
             self._client.delete_flow_run(standby.id)
         self._standby = None
 
+    def _watch_progress(self) -> None:
+        """In a thread of its own, as the store may be down while the standby has to be put off."""
+        while self._used and not self.ended.wait(self._config.placement.lost_seconds / 3):
+            with suppress(UserError):
+                self._used = self._restarts.used()
+
     def _tend(self) -> None:
         now = time.monotonic()
         if is_cancelled(self._client, self._flow_run.id):
@@ -94,8 +106,7 @@ class _Keeper(threading.Thread):
                 os.kill(os.getpid(), signal.SIGTERM)
                 self.ended.set()
         elif TRIAL_TAG not in self._flow_run.tags:  # its sweep restarts a trial
-            is_forgiven = now > self._began + FORGIVEN_AFTER_SECONDS
-            self._put_off(1 if is_forgiven else restarts_before(self._flow_run) + 1)
+            self._put_off(self._used + 1)
 
     def _put_off(self, restarts: int) -> None:
         own, delay = self._flow_run, self._config.placement.lost_seconds + _PREFETCH_SECONDS

@@ -15,7 +15,7 @@ from skerry.flows.parameters import ConfigParameter, OverridesParameter
 from skerry.flows.train import train
 from skerry.monitors.mlflow_sweep import MlflowSweepMonitor
 from skerry.monitors.trials import describe_best, describe_trial
-from skerry.store.sweep_store import SweepStatus
+from skerry.store.sweep_store import SweepStatus, scored_runs
 from skerry.sweeps.sweep import open_sweep
 from skerry.terminal import printable, show
 
@@ -28,7 +28,7 @@ def sweep(config: ConfigParameter, overrides: OverridesParameter = None) -> Swee
         config: A recipe's name, or the URI that `skerry deploy CONFIG` printed.
         overrides: Settings to change, such as `steps=50` or `sweep.max_concurrent=4`.
     """
-    return drive(config, overrides, partial(_search, config, overrides))
+    return drive(config, overrides, partial(_search, config, overrides), progress=scored_runs)
 
 
 def _search(source: ConfigParameter, overrides: OverridesParameter, settings: Config) -> SweepStatus:

@@ -13,6 +13,7 @@ from skerry.monitors.console import ConsoleMonitor
 from skerry.monitors.mlflow import MlflowMonitor
 from skerry.run.attempt import open_run
 from skerry.run.run import Run
+from skerry.store.run_store import newest_checkpoint
 from skerry.store.status import Status, read_status
 from skerry.tasks.checkpoint import checkpoint
 from skerry.tasks.connect import connect_clients
@@ -34,7 +35,7 @@ def train(
         overrides: Settings to change, such as `optimizer.lr=1e-5` or `name=second-try`.
         fork: `RUN[@STEP]`, a checkpoint to start from.
     """
-    return drive(config, overrides, lambda settings: _attempt(settings, fork))
+    return drive(config, overrides, lambda settings: _attempt(settings, fork), progress=newest_checkpoint)
 
 
 def _attempt(settings: Config, fork: str | None) -> Status:

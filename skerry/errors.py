@@ -13,6 +13,10 @@ class Refused(UserError):
         self.status = status
 
 
+class Damaged(UserError):
+    """A stored file is not what was written."""
+
+
 class Interrupted(Exception):
     """A step was abandoned on request, before it changed any weight."""
 

@@ -46,8 +46,8 @@ class Cluster:
 
         inner = [f"{part}.port{kind}" for part in ("master", "volume", "filer") for kind in ("", ".grpc")]
         flags = [f"-{flag}={programs.free_port()}" for flag in [*inner, "s3.port.grpc"]]
-        flags += ["-ip=127.0.0.1", "-ip.bind=127.0.0.1", "-master.telemetry=false", "-s3", "-s3.port.iceberg=0"]
-        flags += ["-dir=.", "-volume.max=200", "-master.volumeSizeLimitMB=512", "-master.garbageThreshold=0.1"]
+        flags += ["-ip=127.0.0.1", "-ip.bind=127.0.0.1", "-master.telemetry=false", "-dir=.", "-s3"]
+        flags += ["-s3.port.iceberg=0", "-volume.max=200", "-master.volumeSizeLimitMB=512"]
         programs.start("s3", [find_tool("weed"), "server", f"-s3.port={ports['s3']}", *flags], keys)
 
         owner = stack.enter_context(postgres_user())

@@ -31,6 +31,7 @@ def new_bucket(endpoint, **credentials):
             **credentials,
         }.items():
             patch.setenv(name, value)
+        patch.setattr("skerry.storage.s3._patient_until", {})
         S3FileSystem.clear_instance_cache()
         boto3.Session().client("s3").create_bucket(Bucket=(name := f"test-{uuid4().hex[:8]}"))
         yield Location(f"s3://{name}")

@@ -61,6 +61,8 @@ def _read_file(file: Location) -> dict[str, Any]:
         return dict(parse(TextIOWrapper(BytesIO(file.read_bytes()), encoding="utf-8-sig").read()))
     except FileNotFoundError:
         raise UserError(f"the config {file} does not exist") from None
+    except ConnectionError:  # an outage, which may pass
+        raise
     except UnicodeDecodeError:
         raise UserError(f"{file} is not UTF-8 text; save it as UTF-8") from None
     except (OSError, TypeError, ValueError) as error:

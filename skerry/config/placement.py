@@ -39,11 +39,11 @@ class PlacementConfig(Section):
     inference: InferenceRoleConfig = InferenceRoleConfig()
     trainer: RoleConfig = RoleConfig()
     """Also the one job of `colocated`."""
-    wait_minutes: PositiveFloat = 60
+    wait_minutes: Annotated[float, Field(gt=0, le=1200)] = 60
     """How long services may wait for their GPUs, and then take to load."""
     no_worker_seconds: PositiveFloat = 120
     """How long they may wait on a pool that has no worker."""
     lost_seconds: Annotated[float, Field(ge=5)] = 45
     """Driver and service give each other up after this long a silence."""
     max_restarts: NonNegativeInt = 3
-    """Of the driver, of the trainer, of a trial, and of each inference replica within an hour."""
+    """Of a driver, trainer or trial without a new checkpoint, and of an inference replica within an hour."""

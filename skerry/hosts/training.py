@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -25,9 +26,10 @@ class Training:
         self._blueprint, self._ranks = blueprint, ranks
         config, layout = blueprint.config, ranks.layout if ranks else None
         seed = derive_seed(config.seed, "lora")
-        policy = load_policy(blueprint.model, config.trainer, config.lora, seed, staged=bool(ranks))
+        # Loading again maps the same files, where a copy would take host memory on every rank.
+        load = partial(load_policy, blueprint.model, config.trainer, config.lora, seed, staged=bool(ranks))
         self.trainer = Trainer(
-            policy, config.trainer, config.optimizer, blueprint.objective, config.max_policy_age, layout
+            load(), config.trainer, config.optimizer, blueprint.objective, config.max_policy_age, layout, load
         )
         if checkpoint:
             with nullcontext() if layout and layout.rank else checkpoint.fetched() as folder:

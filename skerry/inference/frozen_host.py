@@ -31,15 +31,14 @@ class LocalFrozenHost:
     def __init__(self, config: TrainerConfig, compute: Compute) -> None:
         self._config, self._compute = config, compute
         self._loading = asyncio.Lock()
-        self._engines: dict[str, LocalEngine] = {}
+        self._engines: dict[object, LocalEngine] = {}
 
     async def frozen(self, source: ModelSource) -> ScoringClient:
-        key = f"{source.name}@{source.commit}+{source.adapter}"
         async with self._loading:
-            if key not in self._engines:
+            if source.key not in self._engines:
                 policy = await self._compute.run(load_policy, source, self._config)
-                self._engines[key] = LocalEngine(policy, LocalInferenceConfig(), self._compute)
-            return self._engines[key]
+                self._engines[source.key] = LocalEngine(policy, LocalInferenceConfig(), self._compute)
+            return self._engines[source.key]
 
     async def fingerprint(self, source: ModelSource) -> str:
         device, dtype = choose_device(self._config)

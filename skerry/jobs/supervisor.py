@@ -7,14 +7,14 @@ from contextlib import suppress
 
 from skerry.config.placement import PlacementConfig
 from skerry.jobs.job import Job, JobState
+from skerry.jobs.restarts import Restarts
 
 logger = logging.getLogger(__name__)
-
-FORGIVEN_AFTER_SECONDS = 3600  # a job that ran this long did not die of what ended the one before
 
 
 class Supervisor:
     _job: Job | None  # None until it has been submitted
+    _state: JobState
     _launched_at: float
     _heard_by: float | None  # when its next sign of life is due
 
@@ -23,32 +23,30 @@ class Supervisor:
         name: str,
         start: Callable[[int], Job],
         settings: PlacementConfig,
-        max_restarts: int,
+        restarts: Restarts,
         start_seconds: float,
         is_service: bool = False,
     ) -> None:
-        """`start` takes the launch's number. A job may run for `start_seconds` before its first sign of life.
+        """`start` takes the launch's number. A job may run for `start_seconds` before it shows life.
 
         A service is not meant to end, so it is replaced also when it finishes or is cancelled.
         """
         self.name, self.launch = name, -1
         self._start, self._settings = start, settings
-        self._max_restarts, self._start_seconds = max_restarts, start_seconds
+        self._restarts, self._start_seconds = restarts, start_seconds
         self._replaced = ("crashed", "finished", "cancelled") if is_service else ("crashed",)
-        self._restarts = 0
         self._relaunch()
 
     def poll(self, shows_life: bool) -> JobState:
         """Look once, and replace a job that has crashed or fallen silent. Once it has ended, stop polling."""
         now = time.monotonic()
-        if shows_life:
-            self._heard_by, self._state = now + self._settings.lost_seconds, JobState("running")
-            return self._state
         try:
             self._job = self._job or self._start(self.launch)
-            found = self._job.state()
+            found = JobState("running") if shows_life else self._job.state()
         except OSError:
             found = self._state  # the limits still hold
+        if shows_life:
+            self._heard_by, found = now + self._settings.lost_seconds, JobState("running")
         if found.phase != self._state.phase:
             self._changed_at = now
             if found.phase == "unattended":
@@ -58,13 +56,15 @@ class Supervisor:
         if not state.has_ended:
             return state
         self.stop()
-        self._restarts = self._restarts if now < self._launched_at + FORGIVEN_AFTER_SECONDS else 0
-        if state.phase not in self._replaced or self._restarts >= self._max_restarts:
+        if state.phase not in self._replaced or not self._restarts.take():
             return state
         logger.warning("%s was lost (%s). Another is being started.", self.name, state.detail or state.phase)
-        self._restarts += 1
         self._relaunch()
         return self._state
+
+    def allow_start(self) -> None:
+        """The job is starting over by itself, and is silent meanwhile."""
+        self._heard_by = None
 
     def stop(self, patience_seconds: float = 0) -> None:
         with suppress(OSError):  # it ends by itself once nobody calls it

@@ -37,6 +37,11 @@ class ModelSource:
     mirror: "Mirror | None" = None
 
     @property
+    def key(self) -> tuple[str, str | None, str | None]:
+        """The same whenever one model is found again."""
+        return self.name, self.commit, self.adapter
+
+    @property
     def context_length(self) -> int | None:
         length = getattr(self.config.get_text_config(), "max_position_embeddings", None)
         return length if length and length > 0 else None

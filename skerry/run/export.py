@@ -48,7 +48,7 @@ def export_checkpoint(
         policy.adapters.merge_and_unload()
         policy.adapters = None
 
-    with folder.replacing() as local:
+    with folder.replacing(is_ours=output is None) as local:
         policy.save(local)
         save_tokenizer(model, config, local)
     return folder, step

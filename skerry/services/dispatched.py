@@ -121,4 +121,4 @@ class Dispatched:
         return Replicas(services, self._threads, self._fleet.require_alive)
 
     def _index(self, source: ModelSource) -> int:
-        return [hosted.identity for _, hosted in self._blueprint.hosted_frozen].index(source.identity)
+        return [hosted.key for _, hosted in self._blueprint.hosted_frozen].index(source.key)

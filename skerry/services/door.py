@@ -45,8 +45,9 @@ class Door:
     @asynccontextmanager
     async def open(self, listener: socket.socket) -> AsyncIterator[None]:
         app = web.Application(middlewares=[self._guard], client_max_size=2**40)
-        routes = {"health": self._health, "stop": self._stop, "call": self._call, "sample": self._sample}
+        routes = {"health": self._health, "stop": self._stop, "call/{id}": self._call, "sample": self._sample}
         app.add_routes(web.post(f"/{name}", handler) for name, handler in routes.items())
+        app.router.add_get("/call/{id}", self._result)
         runner = web.AppRunner(app, handler_cancellation=True, access_log=None, shutdown_timeout=0.2)
         await runner.setup()
         try:
@@ -79,15 +80,23 @@ class Door:
         return web.json_response({})
 
     async def _call(self, request: web.Request) -> web.Response:
-        """A call is made once, however often its id is sent. A long one is asked after until it has ended."""
-        body, duties = json.loads(await request.read()), self._require_duties()
-        if body["id"] not in self._calls:
-            self._calls[body["id"]] = asyncio.create_task(
-                self._outcome(duties.call(body["method"], body["arguments"]))
-            )
+        """A call is made once, however often it is sent."""
+        content, duties = await request.read(), self._require_duties()
+
+        async def make() -> Any:
+            return await duties.call(**json.loads(content))
+
+        if request.match_info["id"] not in self._calls:
+            self._calls[request.match_info["id"]] = asyncio.create_task(self._outcome(make()))
             for old in [key for key, call in self._calls.items() if call.done()][:-_REMEMBERED_CALLS]:
                 del self._calls[old]
-        done, _ = await asyncio.wait([self._calls[body["id"]]], timeout=_POLL_SECONDS)
+        return await self._result(request)
+
+    async def _result(self, request: web.Request) -> web.Response:
+        """A long call is asked after until it has ended."""
+        if request.match_info["id"] not in self._calls:
+            raise web.HTTPNotFound
+        done, _ = await asyncio.wait([self._calls[request.match_info["id"]]], timeout=_POLL_SECONDS)
         return web.Response(text=to_json(done.pop().result() if done else {"pending": True}))
 
     async def _sample(self, request: web.Request) -> web.StreamResponse:

@@ -14,6 +14,7 @@ from skerry.config.placement import PlacementConfig, RoleConfig
 from skerry.errors import Refused, TrainerLost, UserError
 from skerry.hosts.payloads import to_json
 from skerry.jobs.job import Job, JobState
+from skerry.jobs.restarts import Restarts
 from skerry.jobs.supervisor import Supervisor
 from skerry.services.access import authorization
 from skerry.services.assignment import Address, Assignment, Role, door_file
@@ -64,7 +65,8 @@ class Service:
         self._url: str | None = None
         self._http = httpx.Client(headers=self.headers, timeout=10, trust_env=False, verify=False)
         # The trainer's state is in its memory, so it is replaced only with the whole attempt.
-        restarts = settings.max_restarts if order.assignment.role == "inference" else 0
+        limit, began = settings.max_restarts if order.assignment.role == "inference" else 0, time.monotonic()
+        restarts = Restarts(limit, progress=lambda: (time.monotonic() - began) // 3600)
         self._supervisor = Supervisor(
             f"The service {self.name}", self._start, settings, restarts, _START_SECONDS, is_service=True
         )
@@ -87,18 +89,22 @@ class Service:
 
     def call(self, contact: Contact, method: str, **arguments: Any) -> Any:
         """Blocks for as long as that process lives. A broken connection never makes a call twice."""
-        question = {"id": uuid4().hex}
-        content = to_json(question | {"method": method, "arguments": arguments})
+        url, content = (
+            f"{contact.url}/call/{uuid4().hex}",
+            to_json({"method": method, "arguments": arguments}),
+        )
+        may_have_arrived = False
         while True:
             self.require(contact)
             try:
-                reply = self._http.post(f"{contact.url}/call", content=content).raise_for_status()
+                reply = self._http.get(url) if may_have_arrived else self._http.post(url, content=content)
+                if may_have_arrived := reply.status_code != 404:
+                    outcome = json.loads(reply.raise_for_status().content)
+                    if "pending" not in outcome:
+                        return self.unpack(outcome)
             except httpx.HTTPError:
+                may_have_arrived = True
                 time.sleep(0.25)
-                continue
-            if "pending" not in (outcome := json.loads(reply.content)):
-                return self.unpack(outcome)
-            content = to_json(question)
 
     def unpack(self, outcome: dict[str, Any]) -> Any:
         if "error" not in outcome:

@@ -82,7 +82,7 @@ class Receiver:
         if shipment.base not in (None, version):
             raise Mismatch(f"{source} patches version {shipment.base}, which this replica does not have")
         shutil.rmtree(folder, ignore_errors=True)
-        source.copy_files_to(Location(folder), shipment.files)
+        source.copy_files_to(Location(folder), shipment.files, durable=False)
         try:
             in_threads(lambda name: _apply_patch(old / name, folder / name), shipment.patched)
             is_intact = describe_files(Location(folder)) == shipment.files
@@ -96,7 +96,7 @@ class Receiver:
 
 def _ship(shipment: Shipment, folder: Path, patches: Path, target: Location) -> int:
     sources = [Location((patches if name in shipment.patched else folder) / name) for name in shipment.files]
-    in_threads(lambda source: source.copy_to(target / source.name), sources)
+    in_threads(lambda source: source.copy_to(target / source.name, durable=False), sources)
     write_model(target / _MANIFEST, shipment)
     return sum(source.size() for source in sources) + len(shipment.model_dump_json(indent=1))
 

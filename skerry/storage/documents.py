@@ -4,7 +4,7 @@ from typing import TypeVar
 
 from pydantic import BaseModel, ValidationError
 
-from skerry.errors import UserError
+from skerry.errors import Damaged
 from skerry.storage.location import Location
 
 Model = TypeVar("Model", bound=BaseModel)
@@ -20,7 +20,7 @@ def read_model(file: Location, kind: type[Model]) -> Model | None:
     except (FileNotFoundError, NotADirectoryError):
         return None
     except ValidationError as error:
-        raise UserError(f"{file} is damaged ({error.errors()[0]['msg']})") from error
+        raise Damaged(f"{file} is damaged ({error.errors()[0]['msg']})") from error
 
 
 def numbered(folder: Location) -> list[tuple[int, Location]]:

@@ -12,7 +12,8 @@ from uuid import uuid4
 
 import fsspec
 
-from skerry.errors import UserError, describe
+from skerry.errors import UserError
+from skerry.storage import s3
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -63,7 +64,7 @@ class Location:
 
     def children(self) -> list["Location"]:
         with suppress(FileNotFoundError, NotADirectoryError):
-            prefix = self._text.removeprefix(_S3) + "/"
+            prefix = self._prefix
             names = {entry.removeprefix(prefix) for entry in self._call("ls", detail=False)}
             return [self / name for name in sorted(names) if name and "/" not in name]
         return []
@@ -71,7 +72,7 @@ class Location:
     def files(self) -> dict[str, dict[str, Any]]:
         """Every file below it by its relative name, with its `size` and, on S3, its `ETag`."""
         with suppress(FileNotFoundError):
-            prefix = self._text.removeprefix(_S3) + "/"
+            prefix = self._prefix
             found = sorted(self._call("find", detail=True).items())
             return {n.removeprefix(prefix): i for n, i in found if n.startswith(prefix) and n[-1] != "/"}
         return {}
@@ -96,14 +97,14 @@ class Location:
         """Of two creators on S3, one gets FileExistsError."""
         self._call("pipe_file", content, mode="create")
 
-    def copy_to(self, target: "Location") -> None:
+    def copy_to(self, target: "Location", durable: bool = True) -> None:
+        """A copy on scratch need not be `durable`, which spares waiting for the disk."""
         if not target.is_remote:
-            target._land(lambda partial: self._call("get_file", str(partial)))
+            target._land(lambda partial: self._call("get_file", str(partial)), durable)
         elif self.is_remote:
             self._call("cp_file", str(target))
         else:
-            with target._filesystem() as files:
-                files.put_file(self._text, str(target))
+            s3.call(str(target), "put_file", self._text, str(target))
 
     def remove(self) -> None:
         if self.is_remote:
@@ -114,12 +115,18 @@ class Location:
             Path(self).unlink(missing_ok=True)
 
     @contextmanager
-    def replacing(self) -> Iterator[Path]:
-        """An empty local folder, whose files take the place of this folder's once the block has ended."""
+    def replacing(self, is_ours: bool = True) -> Iterator[Path]:
+        """An empty local folder, whose files take the place of this folder's once the block has ended.
+
+        Nothing is ever removed from a folder that is not ours, so it has to be empty.
+        """
         if self.is_remote:
             with tempfile.TemporaryDirectory(prefix="skerry-") as scratch:
                 yield Path(scratch)
-                self.remove()
+                if is_ours:
+                    self.remove()
+                elif self.children():
+                    raise UserError(f"{self} is not an empty folder")
                 Location(scratch).copy_files_to(self)
             return
         partial = self.parent / f".{self.name}.partial"
@@ -128,7 +135,8 @@ class Location:
         try:
             yield Path(partial)
             in_threads(_sync, [*Path(partial).iterdir(), partial])
-            self.remove()
+            if is_ours:
+                self.remove()
             Path(partial).rename(self)
             _sync(self.parent)
         finally:
@@ -141,46 +149,39 @@ class Location:
             yield Path(self)
             return
         with tempfile.TemporaryDirectory(prefix="skerry-") as scratch:
-            self.copy_files_to(Location(scratch), names)
+            self.copy_files_to(Location(scratch), names, durable=False)
             yield Path(scratch)
 
-    def copy_files_to(self, target: "Location", names: Iterable[str] | None = None) -> None:
+    def copy_files_to(
+        self, target: "Location", names: Iterable[str] | None = None, durable: bool = True
+    ) -> None:
         names = list(self.files() if names is None else names)
         if outside := [name for name in names if ".." in name.split("/")]:  # which S3 allows in a key
             raise UserError(f"{self} holds a file that is named to lie outside it: {outside[0]}")
-        in_threads(lambda name: (self / name).copy_to(target / name), names)
+        in_threads(lambda name: (self / name).copy_to(target / name, durable), names)
 
-    def _land(self, write: Callable[[Path], object]) -> None:
+    def _land(self, write: Callable[[Path], object], durable: bool = True) -> None:
         Path(self.parent).mkdir(parents=True, exist_ok=True)
         partial = Path(self.parent, f".{self.name}.{uuid4().hex[:8]}.partial")
         try:
             write(partial)
-            _sync(partial)
+            if durable:
+                _sync(partial)
             partial.replace(self)
         finally:
             partial.unlink(missing_ok=True)
-        _sync(self.parent)
+        if durable:
+            _sync(self.parent)
 
     def _call(self, method: str, *arguments: Any, **keywords: Any) -> Any:
-        with self._filesystem() as files:
-            return getattr(files, method)(self._text, *arguments, **keywords)
+        if self.is_remote:
+            return s3.call(self._text, method, self._text, *arguments, **keywords)
+        return getattr(fsspec.filesystem("file"), method)(self._text, *arguments, **keywords)
 
-    @contextmanager
-    def _filesystem(self) -> Iterator[Any]:
-        """botocore's own errors become OSError, which the tasks retry, unless the user has to act."""
-        if not self.is_remote:
-            yield fsspec.filesystem("file")
-            return
-        try:
-            yield fsspec.filesystem("s3", use_listings_cache=False)
-        except Exception as error:
-            if isinstance(error, PermissionError) or "Credential" in type(error).__name__:
-                raise UserError(
-                    f"{self} cannot be used with these AWS credentials ({describe(error)})"
-                ) from None
-            if isinstance(error, OSError) and not isinstance(error, TimeoutError):
-                raise
-            raise ConnectionError(f"{self} cannot be reached ({describe(error)})") from error
+    @property
+    def _prefix(self) -> str:
+        """Of the names that fsspec lists below it."""
+        return self._text.removeprefix(_S3).rstrip("/") + "/"
 
 
 def _sync(path: os.PathLike[str]) -> None:

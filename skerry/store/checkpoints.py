@@ -6,7 +6,7 @@ from contextlib import suppress
 
 from pydantic import BaseModel
 
-from skerry.errors import UserError
+from skerry.errors import Damaged, UserError
 from skerry.storage.checksums import Files, describe_files
 from skerry.storage.documents import numbered, read_model, write_model
 from skerry.storage.location import Location
@@ -65,7 +65,7 @@ class Checkpoints:
         found = describe_files(folder)
         for name, entry in manifest.files.items():
             if found.get(name) != entry:
-                raise UserError(f"checkpoint {folder} is damaged: {name} does not match its checksum")
+                raise Damaged(f"checkpoint {folder} is damaged: {name} does not match its checksum")
         return manifest
 
     def newest_intact(self) -> Manifest | None:
@@ -74,7 +74,7 @@ class Checkpoints:
         for step in reversed(steps):
             try:
                 return self.verified(step)
-            except UserError as error:
+            except Damaged as error:
                 if step == steps[0]:
                     raise UserError(f"{error}, and there is no earlier one") from error
                 logger.warning("%s. Trying the one before.", error)

@@ -129,6 +129,8 @@ def claimed(root: Location, lock: Lock, kind: str) -> Iterator[None]:
                     f"{root} is not a {kind}, but holds {foreign[0]}; choose another name or store"
                 )
             stack.enter_context(lock.held())
+        except ConnectionError:  # an outage, which may pass
+            raise
         except OSError as error:
             raise UserError(f"the store {root.parent} cannot be written to ({describe(error)})") from error
         yield
@@ -141,3 +143,7 @@ def require_readable(file: Location) -> None:
             f"{file.parent} has format {stored.format_version}, but this skerry reads up to "
             f"{FORMAT_VERSION}; upgrade skerry"
         )
+
+
+def newest_checkpoint(root: Location) -> int:
+    return max(RunStore(root).checkpoints.steps(), default=0)

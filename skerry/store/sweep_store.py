@@ -107,3 +107,7 @@ def ranked(trials: list[Trial], settings: SweepConfig) -> list[Trial]:
     sign = -1 if settings.direction == "maximize" else 1
     finished = [trial for trial in trials if trial.objective is not None]
     return sorted(finished, key=lambda trial: (sign * (trial.objective or 0), trial.number))
+
+
+def scored_runs(root: Location) -> int:
+    return sum(score is not None for trial in SweepStore(root).trials() for score in trial.scores.values())

@@ -10,8 +10,6 @@ FINAL_REWARD = "eval_reward"
 
 
 def score(status: Status, objective: str) -> float:
-    if status.state != "finished":
-        raise UserError(f"its run is {status.state} at step {status.step}")
     last, evals = status.steps[-1], [record for record in status.evals if record.step == status.step]
     figures = last.model_dump(exclude={"step", "metrics"}, exclude_none=True) | last.metrics
     for record in evals:

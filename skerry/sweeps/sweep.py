@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any
 
 from skerry.config.canonical import ResolvedConfig
@@ -10,11 +11,13 @@ from skerry.config.load import ConfigSource, Overrides, load_config, parse_overr
 from skerry.config.schema import Config
 from skerry.errors import UserError
 from skerry.jobs.job import Job
+from skerry.jobs.restarts import Restarts
 from skerry.jobs.supervisor import Supervisor
 from skerry.run.plan import Plan
 from skerry.storage.location import Location, in_threads
+from skerry.store.run_store import RunStore, newest_checkpoint
 from skerry.store.status import read_status
-from skerry.store.sweep_store import SWEEP_TAG, SweepInfo, SweepStore, Trial, ranked
+from skerry.store.sweep_store import SWEEP_TAG, SweepInfo, SweepStore, Trial, ranked, scored_runs
 from skerry.sweeps.objective import FINAL_REWARD, score
 from skerry.sweeps.search import suggest, trial_count
 
@@ -43,12 +46,11 @@ def open_sweep(
         resolved = Plan(config, stored.resolved.commit if stored else None).resolve("float32")
         info = SweepInfo(resolved=resolved, **({"id": stored.id} if stored else {}))
         if stored and (changes := _differences(stored.resolved, resolved)):
-            if any(score is not None for trial in store.trials() for score in trial.scores.values()):
+            if scored_runs(store.root):
                 raise UserError(
                     f"{store.root} was run with other settings ({changes}); give this sweep a new name"
                 )
-            (store.root / "trials").remove()
-            (store.root / "runs").remove()
+            (store.root / "trials").remove()  # each run decides for itself whether it can go on
             info = SweepInfo(resolved=resolved)
         store.write_info(info)
         sweep = Sweep(store, info, shared, start)
@@ -90,6 +92,7 @@ class Sweep:
         self._config, self._settings = info.resolved.config, info.settings
         self._overrides, self._start = overrides, start
         self._running: dict[tuple[int, int], Supervisor] = {}
+        self._ended_attempts: set[tuple[int, int, int]] = set()
         for trial in self.trials:
             trial.errors = {}  # their cause may have been mended
 
@@ -98,17 +101,17 @@ class Sweep:
         while self._fill():
             for (number, seed), supervisor in list(self._running.items()):
                 trial = self.trials[number]
-                state = supervisor.poll(self._has_writer(trial, seed))
+                state = supervisor.poll(self._shows_life(trial, seed, supervisor))
                 if state.has_ended:
                     self._record(
                         trial, seed, None if state.phase == "finished" else state.detail or state.phase
                     )
                     del self._running[number, seed]
                     if not self._open_seeds(trial):
-                        self._prune(ranked(self.trials, self._settings))
+                        self._prune()
                         yield trial
             time.sleep(0.5 * bool(self._running))
-        self._prune([*ranked(self.trials, self._settings), *(t for t in self.trials if t.errors)])
+        self._prune()
 
     def stop(self) -> None:
         in_threads(Supervisor.stop, self._running.values())
@@ -161,25 +164,50 @@ class Sweep:
                     return job
             return ask(trial.launches.get(seed, -1) + 1)
 
-        placement = config.placement
-        return Supervisor(f"The run {root.name}", start, placement, placement.max_restarts, _START_SECONDS)
+        restarts = Restarts(config.placement.max_restarts, partial(newest_checkpoint, root))
+        return Supervisor(f"The run {root.name}", start, config.placement, restarts, _START_SECONDS)
 
-    def _has_writer(self, trial: Trial, seed: int) -> bool:
-        with suppress(OSError):
-            return self.store.run(trial, seed).has_writer()
+    def _shows_life(self, trial: Trial, seed: int, supervisor: Supervisor) -> bool:
+        run = self.store.run(trial, seed)
+        try:
+            if run.has_writer():
+                return True
+            attempt = run.last_attempt()
+        except OSError:  # a store that is down says nothing against the run
+            return True
+        if (
+            attempt
+            and attempt.state != "running"
+            and (trial.number, seed, attempt.number) not in self._ended_attempts
+        ):
+            self._ended_attempts.add((trial.number, seed, attempt.number))
+            supervisor.allow_start()  # as after the loss of its trainer
         return False
 
     def _record(self, trial: Trial, seed: int, problem: str | None) -> None:
-        try:
-            if problem:
-                raise UserError(problem)
-            trial.scores[seed] = score(read_status(self.store.run(trial, seed)), self._settings.objective)
-        except UserError as error:
-            trial.errors[seed] = str(error)
+        run = self.store.run(trial, seed)
+        if problem := problem or self._why_incomparable(run):
+            trial.errors[seed] = problem
+        else:
+            try:
+                trial.scores[seed] = score(read_status(run), self._settings.objective)
+            except UserError as error:
+                if not scored_runs(self.store.root):  # the other trials would train in vain
+                    raise UserError(
+                        f"sweep.objective: trial {trial.number} has finished, but {error}"
+                    ) from None
+                trial.errors[seed] = str(error)
         self.store.write_trial(trial)
 
-    def _prune(self, best_first: list[Trial]) -> None:
-        for place, trial in enumerate(best_first):
-            if place >= self._settings.keep or trial.errors:
-                for seed in trial.scores:
-                    self.store.run(trial, seed).remove_weights()
+    def _why_incomparable(self, run: RunStore) -> str | None:
+        ours, theirs = self.info.resolved.contents, run.config()
+        if theirs is None or read_status(run).step != theirs.config.steps:
+            return "its run has not ended at its last step"
+        changed = [name for name, content in theirs.contents.items() if ours.get(name, content) != content]
+        return f"{changed[0]} has changed since the sweep began" if changed else None
+
+    def _prune(self) -> None:
+        """A trial that failed keeps what it has, to go on from when the sweep is run again."""
+        for trial in ranked(self.trials, self._settings)[self._settings.keep :]:
+            for seed in trial.scores:
+                self.store.run(trial, seed).remove_weights()

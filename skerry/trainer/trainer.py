@@ -5,7 +5,7 @@ import json
 import logging
 import math
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
@@ -49,11 +49,12 @@ class Trainer:
         objective: Objective,
         max_policy_age: int = 0,
         layout: Layout | None = None,
+        load_again: Callable[[], Policy] | None = None,
     ) -> None:
         self.policy, self._layout = policy, layout or OneRank()
         # With LoRA the starting model is the policy less its adapters; otherwise it takes a copy.
         needs_copy = objective.config.kl_beta and not policy.adapters
-        self._start = copy.deepcopy(policy) if needs_copy else policy
+        self._start = (load_again() if load_again else copy.deepcopy(policy)) if needs_copy else policy
         if config.activation_checkpointing:
             policy.checkpoint_activations()
         for model in dict.fromkeys([policy, self._start]):

@@ -16,6 +16,7 @@ from skerry.config.load import RECIPES, load_config
 from skerry.run.check import check_config
 from skerry.run.evaluate import evaluate_config
 from skerry.run.export import export_checkpoint
+from skerry.storage.location import Location
 from skerry.store.run_store import RunStore
 from skerry.trainer.trainer import Trainer
 
@@ -137,7 +138,9 @@ def test_lora_learns_stores_no_base_weight_and_exports_merged_or_not(mlflow, mod
     adapter, _ = export_checkpoint(RunStore(status.run), "25", merge=False, output=None)
     ids = torch.tensor([[0, 5, 6, 7]])
     folders = [status.model_uri, "merged", uploaded, adapter, model]
-    trained, *exports, base = (AutoModelForCausalLM.from_pretrained(folder)(ids).logits for folder in folders)
+    trained, *exports, base = (
+        AutoModelForCausalLM.from_pretrained(str(folder))(ids).logits for folder in folders
+    )
     for logits in exports:
         torch.testing.assert_close(logits, trained, atol=1e-4, rtol=0)
     assert (trained - base).abs().max() > 0.1
@@ -159,7 +162,7 @@ def test_export_takes_the_best_or_a_chosen_step_and_overwrites_nothing():
     torch.testing.assert_close(exported, saved, atol=0, rtol=0)
     for which, output, message in [
         ("3", None, r"steps kept are \[2, 4\]"),
-        ("last", Path(), "not an empty folder"),
+        ("last", Location("."), "not an empty folder"),
     ]:
         with pytest.raises(skerry.UserError, match=message):
             export_checkpoint(store, which, True, output)

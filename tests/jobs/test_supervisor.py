@@ -7,6 +7,7 @@ from tiny import wait_for
 from skerry.config.placement import PlacementConfig
 from skerry.jobs.job import JobState
 from skerry.jobs.process import ProcessJob
+from skerry.jobs.restarts import Restarts
 from skerry.jobs.supervisor import Supervisor
 
 FAILING = """
@@ -26,7 +27,9 @@ def supervise(code, max_restarts=2, **options):
             [sys.executable, "-uc", f"import os, time; launch = {launch}\n{code}"], lines.append
         )
 
-    supervisor = Supervisor("The job", start, settings, max_restarts, start_seconds=0, **options)
+    supervisor = Supervisor(
+        "The job", start, settings, Restarts(max_restarts, lambda: 0), start_seconds=0, **options
+    )
     return wait_for(lambda: (state := supervisor.poll(False)).has_ended and state), supervisor.launch, lines
 
 
@@ -67,6 +70,25 @@ def test_waiting_has_a_limit_and_the_job_is_withdrawn(phase, limit):
             self.is_stopped = True
 
     job = Queued()
-    supervisor = Supervisor("The job", lambda _: job, PlacementConfig(**{limit: 0.01}), 3, 0)
+    supervisor = Supervisor(
+        "The job", lambda _: job, PlacementConfig(**{limit: 0.01}), Restarts(3, lambda: 0), 0
+    )
     state = wait_for(lambda: (state := supervisor.poll(False)).has_ended and state)
     assert job.is_stopped and state == JobState("failed", f"on the pool 'big' (waited for placement.{limit})")
+
+
+def test_a_job_that_is_taken_over_alive_can_be_stopped():
+    job = ProcessJob(["sleep", "60"], print)
+    supervisor = Supervisor("The job", lambda _: job, PlacementConfig(), Restarts(0, lambda: 0), 0)
+    assert supervisor.poll(shows_life=True) == JobState("running")
+    supervisor.stop()
+    assert job.state().has_ended
+
+
+def test_restarts_are_counted_anew_only_after_progress():
+    checkpoints = [0]
+    restarts = Restarts(2, lambda: checkpoints[-1])
+    checkpoints.append(5)
+    assert [restarts.take() for _ in range(3)] == [True, True, False]
+    checkpoints.append(9)
+    assert [restarts.take() for _ in range(3)] == [True, True, False]

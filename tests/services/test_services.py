@@ -109,7 +109,7 @@ def test_an_evaluation_gets_an_inference_service(monkeypatch):
 
 def test_an_error_on_one_rank_ends_the_run_with_its_own_message():
     Path("loss.py").write_text(
-        "import sys\ndef loss(tokens):\n    assert sys.argv[2:] != ['1'], 'not here'\n    return tokens.logprobs"
+        "import sys\ndef loss(t):\n    assert sys.argv[2:] != ['1'], 'not here'\n    return t.logprobs"
     )
     with pytest.raises(skerry.UserError, match="loss 'loss' raised AssertionError: not here"):
         train("trainer.devices=2", "loss={type = 'custom', import_path = 'loss.py:loss'}")
@@ -131,7 +131,7 @@ def test_without_the_token_no_route_answers_and_vllm_is_out_of_reach(vllm_execut
         try:
             runtime.wait(placement.start(None))
             runtime.wait(placement.publish())
-            routes = ["call", "stop", "sample", "health", "collective_rpc", "pause", "v1/load_lora_adapter"]
+            routes = ["call/1", "stop", "sample", "health", "collective_rpc", "pause", "v1/load_lora_adapter"]
             for service in placement._fleet.services.values():
                 for token in ("", authorization("run/1"), authorization("other/2")):
                     for route in routes:

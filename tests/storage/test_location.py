@@ -1,3 +1,4 @@
+import errno
 from concurrent.futures import ThreadPoolExecutor
 
 import boto3
@@ -74,6 +75,7 @@ def test_a_mirror_follows_its_source_without_changing_a_copy_in_use(bucket):
 def test_a_server_that_is_down_is_an_outage_and_missing_keys_are_the_users(bucket, monkeypatch):
     monkeypatch.setenv("AWS_ENDPOINT_URL", "http://127.0.0.1:9")
     monkeypatch.setenv("AWS_MAX_ATTEMPTS", "1")
+    monkeypatch.setattr("skerry.storage.s3.OUTAGE_SECONDS", 0)
     monkeypatch.setattr(S3FileSystem, "retries", 1)
     S3FileSystem.clear_instance_cache()
     with pytest.raises(ConnectionError, match=f"{bucket}/run cannot be reached"):
@@ -88,3 +90,24 @@ def test_a_server_that_is_down_is_an_outage_and_missing_keys_are_the_users(bucke
 def test_other_schemes_are_refused(where):
     with pytest.raises(UserError, match="neither a folder nor s3://"):
         Location(where)
+
+
+def test_nothing_is_removed_from_a_users_folder(root):
+    with pytest.raises((UserError, OSError), match="empty"), (root / "out").replacing(is_ours=False) as local:
+        (local / "new").write_text("new")
+        (root / "out/notes").write_bytes(b"written meanwhile")
+    assert list(root.files()) == ["out/notes"]
+    assert "tmp" in [child.name for child in Location("/").children()]
+
+
+def test_an_outage_of_a_server_that_has_answered_is_waited_out(bucket, monkeypatch):
+    (bucket / "file").write_bytes(b"kept")
+    errors, real = [OSError(errno.EBUSY, "SlowDown"), ConnectionResetError()], S3FileSystem._call_s3
+
+    async def flaky(*arguments, **keywords):
+        if errors:
+            raise errors.pop()
+        return await real(*arguments, **keywords)
+
+    monkeypatch.setattr(S3FileSystem, "_call_s3", flaky)
+    assert (bucket / "file").read_bytes() == b"kept" and not errors

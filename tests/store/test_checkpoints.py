@@ -2,6 +2,7 @@ import errno
 import itertools
 import os
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 
@@ -84,3 +85,15 @@ def test_a_newer_format_is_refused(tmp_path):
     (tmp_path / "run.json").write_text('{"format_version": 99}')
     with pytest.raises(UserError, match="upgrade skerry"):
         RunStore(str(tmp_path)).info()
+
+
+def test_a_checkpoint_that_cannot_be_read_just_now_is_not_taken_for_damaged(root, monkeypatch):
+    checkpoints, errors = Checkpoints(root), [UserError("the token has expired")]
+    for step in (1, 2):
+        checkpoints.save(step, step, write)
+    real = Location.size
+    monkeypatch.setattr(
+        Location, "size", lambda file: real(file) if not errors else Mock(side_effect=errors.pop())()
+    )
+    with pytest.raises(UserError, match="expired"):
+        checkpoints.newest_intact()

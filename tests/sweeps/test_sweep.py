@@ -92,7 +92,10 @@ def test_a_killed_sweep_resumes_and_names_its_best_trial(prefect, mlflow):
         ([], r"has no \[sweep\] table"),
         (["sweep.parameters.optimizer.lrr=[1, 2]"], "Did you mean 'optimizer.lr'"),
         (["sweep.parameters.steps=[1]", "envs.0.eval_data=null"], "needs eval_data"),
-        (["sweep.parameters.steps=[1]", "sweep.objective=rewrad"], "every trial failed.*no figure 'rewrad'"),
+        (
+            ["sweep.parameters.steps=[1]", "sweep.objective=rewrad"],
+            "trial 0 has finished, but .*no figure 'rewrad'",
+        ),
     ],
 )
 def test_a_sweep_that_cannot_work_says_why(overrides, message):
