@@ -118,7 +118,7 @@ class Cluster:
 
     def jobs(self):
         """The processes that workers have started."""
-        return [process for process in self.processes() if process not in self.processes("", "worker start")]
+        return set(self.processes()) - set(self.processes("", "worker start"))
 
     def power_off(self, worker):
         for process in self.processes(worker):
@@ -146,9 +146,11 @@ class Cluster:
 
         return wait_for(final, seconds, pause=1)
 
+    def unfinished(self):
+        return self.flow_runs(state={"type": {"any_": ["SCHEDULED", "PENDING", "RUNNING", "CANCELLING"]}})
+
     def is_idle(self):
-        unfinished = {"type": {"any_": ["SCHEDULED", "PENDING", "RUNNING", "CANCELLING"]}}
-        return not self.flow_runs(state=unfinished) and not self.jobs()
+        return not self.unfinished() and not self.jobs()
 
 
 @contextmanager

@@ -1,12 +1,12 @@
 """The placement in which trainer and sampler are in this process. A service is one of these behind a door."""
 
+import socket
 import tempfile
 from collections.abc import Sequence
 from contextlib import AbstractAsyncContextManager, nullcontext
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
-from uuid import uuid4
 
 from skerry.algorithms.objective import Counts
 from skerry.concurrency import gather
@@ -104,8 +104,10 @@ class Host(LocalFrozenHost):
             self.learner = await self._compute.run(Training, self._blueprint, checkpoint, self._ranks)
 
     async def _start_with_vllm(self, settings: VllmConfig, checkpoint: Location | None) -> None:
-        shared = settings.publish_folder
-        folder = Path(shared, uuid4().hex) if shared else self.folder / "publish"
+        config, shared = self._blueprint.config, settings.publish_folder
+        # The same on each start, which clears what a killed one has left.
+        own = digest("publish", [socket.gethostname(), str(Location(config.store) / config.name)])[:16]
+        folder = Path(shared, own) if shared else self.folder / "publish"
         serving = plan_serving(self._blueprint, settings, self._trains)
         await self._compute.run(self._blueprint.model.fetch)
         self.sampler = vllm = VllmEngine(settings, serving, folder, self.folder / "vllm.log")

@@ -36,7 +36,13 @@ def cluster():
 @pytest.fixture(autouse=True)
 def nothing_is_left(cluster):
     yield
-    wait_for(cluster.is_idle, 60, pause=1)
+    try:
+        wait_for(cluster.is_idle, 60, pause=1)
+    finally:  # so that one failure does not starve the later tests
+        for flow_run in cluster.unfinished():
+            cluster.prefect.delete_flow_run(flow_run.id)
+        for process in cluster.jobs():
+            process.kill()
 
 
 def deploy(cluster, name, *options):
@@ -137,9 +143,10 @@ def test_cancelling_in_the_ui_saves_the_last_step_and_leaves_nothing(cluster):
     wait_for(lambda: store.history.steps(), 200, 1)
     with browser(cluster) as page:
         page.goto(f"/runs/flow-run/{driver}")
-        page.get_by_role("button", name="Cancel").click()
+        page.get_by_role("button", name="Open menu").first.click()
+        page.get_by_role("menuitem", name="Cancel").click()
         with page.expect_response(re.compile("set_state")):
-            page.get_by_role("alertdialog").or_(page.get_by_role("dialog")).get_by_role("button").last.click()
+            page.get_by_role("button", name="Cancel Flow Run").click()
     wait_for(cluster.is_idle, 60, 1)
     status = read_status(store)
     assert cluster.ended(driver).is_cancelled()
