@@ -3,14 +3,22 @@
 A `Task` is drawn (`Draw`) and played several times. Each play is an `Episode`, which sends `Request`s to a
 `Client` and keeps the `Completion`s as `Sample`s. The episodes of one draw are a `Group`. Rewards score
 them, an algorithm turns the scores into each sample's per-token streams, and the trainer sees only samples.
+
+Where several agents take part in a play, each one's trace is an `Episode` of the group, and they share an `index`.
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import compress
 from typing import Any, Literal, Protocol
 
-Messages = list[dict[str, Any]]
+Message = dict[str, Any]
+Messages = list[Message]
 Component = Literal["rl", "ce", "ref_kl"]
+Ending = Literal["completed", "max_turns", "max_tokens", "timeout", "failed"]
+
+ENVIRONMENT = "environment"  # the name of an environment's own reward, and of its errors
+SAMPLED, TEMPLATE = "sampled", "template"  # a token's origin, unless it is the body of a reply
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,6 +36,7 @@ class Draw:
     number: int
     task: int  # its index in the env
     retry: int = 0
+    ledger: str = ""  # what the group that it retries has handed on
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,6 +48,7 @@ class Request:
     top_k: int = 0
     top_p: float = 1.0
     logprobs: bool = True  # with the kept tokens; only a sample that the policy trains on needs them
+    multi_turn: bool = False  # it may extend an earlier request, and a later one may extend it
 
     @property
     def truncates(self) -> bool:
@@ -87,13 +97,23 @@ class Sample:
     policy_version: int | None = None  # that sampled it; None never ages
     kept: list[Sequence[int]] | None = None
     regularised: bool = False  # the `rl` loss has a term that needs no advantage
+    # With several turns, `completion` holds the replies between them: SAMPLED, TEMPLATE or a reply's role.
+    origins: list[str] | None = None
 
     @property
     def ids(self) -> tuple[int, ...]:
         return (*self.prompt, *self.completion)
 
+    @property
+    def sampled(self) -> list[bool]:
+        """Which tokens of `completion` are the model's own. The others' `sampler_logprobs` mean nothing."""
+        if self.origins is None:
+            return [True] * len(self.completion)
+        return [origin == SAMPLED for origin in self.origins]
+
     def weigh(self, component: Component, weight: float = 1.0) -> None:
-        self.weights[component] = [weight] * len(self.completion)
+        """Give the model's own tokens this weight, and the replies none."""
+        self.weights[component] = [weight if is_own else 0.0 for is_own in self.sampled]
 
     @property
     def has_signal(self) -> bool:
@@ -107,19 +127,35 @@ class Sample:
 @dataclass(slots=True)
 class Episode:
     samples: list[Sample]
-    text: str
+    text: str  # of the last turn
     truncated: bool
     reward: float | None = None  # None: left out of the baseline and of training
     scores: dict[str, float | None] = field(default_factory=dict)  # by reward, before weighting
     errors: dict[str, str] = field(default_factory=dict)  # by reward
     extras: dict[str, str] = field(default_factory=dict)  # from a reward's log_extra
     advantage: float | None = None
+    index: int = 0  # which of the group's plays it is
+    agent: str = ""  # such as "solver/2"; empty where there is only one
+    opening: Messages | None = None  # with several turns, the messages before the first
+    messages: Messages = field(default_factory=list)  # and all that follow, tool calls included
+    turns: int = 1
+    ending: Ending = "completed"
+    evidence: Any = None  # what a filter needs to verify the reward
+
+    @property
+    def role(self) -> str:
+        """The kind of agent: its name up to a slash."""
+        return self.agent.partition("/")[0]
+
+    @property
+    def sampled_ids(self) -> list[int]:
+        return [token for sample in self.samples for token in compress(sample.completion, sample.sampled)]
 
     def credit(self, advantage: float) -> None:
         """Give every sampled token this advantage under the `rl` component."""
         self.advantage = advantage
         for sample in self.samples:
-            sample.advantages = [advantage] * len(sample.completion)
+            sample.advantages = [advantage if is_own else 0.0 for is_own in sample.sampled]
             sample.weigh("rl")
 
 
@@ -130,10 +166,19 @@ class Group:
     episodes: list[Episode]
     metrics: list[tuple[str, float]] = field(default_factory=list)  # from a reward's log_metric
     rejected_by: str | None = None  # the filter that kept it from training
+    ledger: str = ""  # for the draw of its retry
 
     @property
     def samples(self) -> list[Sample]:
         return [sample for episode in self.episodes for sample in episode.samples]
+
+    @property
+    def plays(self) -> list[list[Episode]]:
+        """The episodes, with the agents of each play together."""
+        by_index: dict[int, list[Episode]] = {}
+        for episode in self.episodes:
+            by_index.setdefault(episode.index, []).append(episode)
+        return list(by_index.values())
 
     @property
     def scored(self) -> list[tuple[Episode, float]]:

@@ -3,10 +3,13 @@
 from typing import Any
 
 from skerry.algorithms.base import Algorithm
+from skerry.algorithms.echo import Echo
 from skerry.algorithms.grpo import Grpo
+from skerry.algorithms.hierarchical_grpo import HierarchicalGrpo
 from skerry.algorithms.max_rl import MaxRl
 from skerry.algorithms.opd import Opd
 from skerry.algorithms.opsd import Opsd
+from skerry.algorithms.rae import Rae
 from skerry.algorithms.rloo import Rloo
 from skerry.algorithms.sft import Sft
 from skerry.config.learning import AlgorithmConfig
@@ -19,6 +22,9 @@ _BUILT_IN: dict[str, Any] = {
     "grpo": Grpo,
     "rloo": Rloo,
     "max_rl": MaxRl,
+    "echo": Echo,
+    "rae": Rae,
+    "hierarchical_grpo": HierarchicalGrpo,
     "sft": Sft,
     "opd": Opd,
     "opsd": Opsd,

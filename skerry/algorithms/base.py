@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from math import isclose
-from typing import Protocol
+from typing import Any, Protocol
 
 from skerry.config.inference import FrozenConfig
 from skerry.data.task_set import TaskSet
@@ -43,6 +43,16 @@ class Algorithm:
 
     def batch_finished(self, groups: Sequence[Group]) -> None:
         """Called with the env's kept and skipped groups, just before the step trains."""
+
+    def checkpoint_state(self) -> dict[str, Any]:
+        """What a resumed run needs, as JSON values.
+
+        Change it only in `batch_finished`: the other hooks also see groups of steps that are yet to train.
+        """
+        return {}
+
+    def restore_state(self, state: dict[str, Any]) -> None:
+        """Called before `setup`, if `checkpoint_state` returned anything."""
 
 
 def above(reward: float, baseline: float) -> float:

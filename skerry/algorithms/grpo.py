@@ -31,7 +31,7 @@ class Grpo(Algorithm):
         if not (rewards and self.length_penalty):
             return rewards
         sizes = [_size(episode) for episode, _ in group.scored]
-        most_out, most_in, most_turns = map(max, zip(*sizes, strict=True))
+        most_out, most_in, most_turns = (max(1, *column) for column in zip(*sizes, strict=True))
         # Scaled by the mean reward, so that a group that mostly fails is not pushed to give up early.
         scale = max(fmean(rewards), 0)
         return [
@@ -45,5 +45,6 @@ def _spread(rewards: Sequence[float]) -> float:
 
 
 def _size(episode: Episode) -> tuple[int, int, int]:
-    samples = episode.samples
-    return sum(len(s.completion) for s in samples), sum(len(s.prompt) for s in samples), len(samples)
+    """Tokens written, tokens read and turns. The last sample holds all that was read."""
+    read = sum(len(sample.ids) - sum(sample.sampled) for sample in episode.samples[-1:])
+    return len(episode.sampled_ids), read, episode.turns

@@ -5,6 +5,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel
 
+from skerry.config.environments import SecRLEnvConfig
 from skerry.config.inference import EndpointSettings, FrozenConfig
 from skerry.config.references import CODE_KEYS
 from skerry.config.schema import Config, EnvConfig, RewardConfig
@@ -16,13 +17,14 @@ _INCIDENTAL: dict[type[BaseModel], set[str]] = {
         *("name", "store", "cache", "steps", "reward_workers"),
         *("trainer", "inference", "checkpoint", "eval", "mlflow", "placement", "sweep"),
     },
-    EnvConfig: {"eval_data"},
+    EnvConfig: {"eval_data", "timeout_seconds", "max_concurrent", "isolate"},
+    SecRLEnvConfig: {"url", "key_env", "key_file", "capacity_seconds", "close_seconds"},
     RewardConfig: {"timeout_seconds", "outage_seconds", "max_concurrent"},
     FrozenConfig: {"base_url", "cache", *EndpointSettings.model_fields},
 }
 _LOCATIONS = {"model", "data", *CODE_KEYS}
 _SPEC_KEYS = {"loss", "max_policy_age", "group_size", "refill", "refill_slots", "retry_slots"}
-_ENV_SPEC_KEYS = {"algorithm", "filters", "sampling"}
+_ENV_SPEC_KEYS = {"algorithm", "filters", "sampling", "max_turns", "max_episode_tokens"}
 
 
 class ResolvedConfig(BaseModel):

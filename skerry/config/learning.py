@@ -10,11 +10,32 @@ from skerry.config.section import Section
 ImportPath = Annotated[str, Field(pattern=r".:\w")]
 
 
-class GrpoConfig(Section):
-    type: Literal["grpo"] = "grpo"
+class _GroupRelative(Section):
     scale: Literal["none", "group", "batch"] = "none"
     """Divide advantages by the standard deviation of the group's rewards, or the env's in the step."""
     length_penalty: bool = False
+
+
+class GrpoConfig(_GroupRelative):
+    type: Literal["grpo"] = "grpo"
+
+
+class EchoConfig(_GroupRelative):
+    type: Literal["echo"] = "echo"
+    weights: dict[Literal["tool", "user", "system"], NonNegativeFloat] = {"tool": 0.1}
+    """The `ce` weight of the replies' bodies, by their role."""
+
+
+class RaeConfig(Section):
+    type: Literal["rae"] = "rae"
+    decay: Annotated[float, Field(ge=0, lt=1)] = 0.95
+
+
+class HierarchicalGrpoConfig(Section):
+    type: Literal["hierarchical_grpo"] = "hierarchical_grpo"
+    proposer: str = "proposer"
+    solver: str = "solver"
+    """What the environment calls the two kinds of agent."""
 
 
 class RlooConfig(Section):
@@ -51,7 +72,16 @@ class CustomAlgorithmConfig(Section):
 
 
 AlgorithmConfig = Annotated[
-    GrpoConfig | RlooConfig | MaxRlConfig | SftConfig | OpdConfig | OpsdConfig | CustomAlgorithmConfig,
+    GrpoConfig
+    | RlooConfig
+    | MaxRlConfig
+    | EchoConfig
+    | RaeConfig
+    | HierarchicalGrpoConfig
+    | SftConfig
+    | OpdConfig
+    | OpsdConfig
+    | CustomAlgorithmConfig,
     Field(discriminator="type"),
 ]
 

@@ -25,8 +25,10 @@ def explain(error: ValidationError, values: dict[str, Any]) -> str:
             text = ": ".join(filter(None, [key, str(problem["ctx"]["error"])]))
         elif problem["type"] == "union_tag_invalid":
             text = f"{key}.type is {problem['ctx']['tag']!r}, not one of {problem['ctx']['expected_tags']}"
-        elif key.endswith("api_key_env"):  # the value may be the key itself
+        elif key.endswith("key_env"):  # the value may be the key itself
             text = f"{key} must be the name of an environment variable, in capitals"
+        elif problem["type"] == "string_pattern_mismatch" and {"tools", "environment"} & set(path):
+            text = f"{key} must be like 'file.py:name', not {repr(problem['input'])[:80]}"
         else:
             expected = "Input should be a table" if problem["type"] == "model_type" else problem["msg"]
             text = f"{key}: {expected}, not {repr(problem['input'])[:80]}"

@@ -56,7 +56,7 @@ def anchor_paths(values: dict[str, Any], folders: Sequence[Path]) -> None:
             return code(value)
         if key == "model" and "base_url" not in table:
             return existing(value) or value
-        if key == "publish_folder" or (key == "executable" and "/" in value):
+        if key in ("publish_folder", "key_file") or (key == "executable" and "/" in value):
             return absolute(value)
         return value
 

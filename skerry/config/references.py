@@ -6,7 +6,7 @@ from typing import Any
 from pydantic import BaseModel
 
 # The keys whose text, or list of texts, is `file.py:name`, `module:name` or a built-in's name.
-CODE_KEYS = {"rewards", "filters", "function", "import_path"}
+CODE_KEYS = {"rewards", "filters", "function", "import_path", "tools", "environment", "taskset"}
 
 
 def sections(value: Any) -> Iterator[BaseModel]:

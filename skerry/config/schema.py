@@ -1,13 +1,10 @@
 """A run's settings, with their defaults, and the combinations that are refused."""
 
-import re
 from collections.abc import Iterator
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
-    AfterValidator,
     Field,
-    JsonValue,
     NonNegativeFloat,
     NonNegativeInt,
     PositiveFloat,
@@ -15,35 +12,32 @@ from pydantic import (
     model_validator,
 )
 
+from skerry.config.env import COMPARING, EnvConfig, RendererConfig, RewardConfig, TopP
+from skerry.config.environments import SecRLEnvConfig
 from skerry.config.inference import FrozenConfig, InferenceConfig, VllmConfig
-from skerry.config.learning import AlgorithmConfig, FunctionConfig, GrpoConfig, IpoConfig, LossConfig
+from skerry.config.learning import IpoConfig, LossConfig
 from skerry.config.placement import PlacementConfig
 from skerry.config.section import Section
+from skerry.config.sources import HubData
 from skerry.config.sweep import SweepConfig
+from skerry.config.validation import Name, require_distinct, with_default
 
-_COMPARING = ("grpo", "rloo", "max_rl")
+__all__ = [
+    "CheckpointConfig",
+    "Config",
+    "EnvConfig",
+    "EvalConfig",
+    "HubData",
+    "LoraConfig",
+    "MlflowConfig",
+    "OptimizerConfig",
+    "RendererConfig",
+    "RewardConfig",
+    "SamplingConfig",
+    "TrainerConfig",
+]
 
-
-def _check_name(name: str) -> str:
-    if not re.fullmatch(r"\w[\w.=+-]{0,99}", name):
-        raise ValueError("use up to 100 letters, digits and . _ - = +, starting with a letter or digit")
-    return name
-
-
-def _require_distinct(names: list[str], what: str) -> None:
-    if repeated := {name for name in names if names.count(name) > 1}:
-        raise ValueError(f"two {what} are named {min(repeated)!r}; give each its own `name`")
-
-
-def _with_default(values: Any, table: str, key: str, default: object) -> Any:
-    if isinstance(values, dict) and isinstance(values.get(table), dict):
-        return values | {table: {key: default} | values[table]}
-    return values
-
-
-Name = Annotated[str, AfterValidator(_check_name)]
 Beta = Annotated[float, Field(ge=0, lt=1)]
-TopP = Annotated[float, Field(gt=0, le=1)]
 
 
 class SamplingConfig(Section):
@@ -55,14 +49,6 @@ class SamplingConfig(Section):
     top_p: TopP = 1.0
     source: FrozenConfig | None = None
     """A frozen model that samples in the policy's place."""
-
-
-class EnvSamplingConfig(Section):
-    max_tokens: PositiveInt | None = None
-    temperature: PositiveFloat | None = None
-    top_k: NonNegativeInt | None = None
-    top_p: TopP | None = None
-    source: FrozenConfig | None = None
 
 
 class OptimizerConfig(Section):
@@ -132,75 +118,6 @@ class MlflowConfig(Section):
     """Episodes in the table of each step and evaluation."""
 
 
-class HubData(Section):
-    hub: str
-    """A Hugging Face data set."""
-    subset: str | None = None
-    split: str | None = None
-    revision: str | None = None
-
-
-class RendererConfig(Section):
-    chat_template: bool | str = Field(True, union_mode="left_to_right")
-    """True: the model's own, if it has one. False: plain text. Or a Jinja template's text."""
-    template_kwargs: dict[str, JsonValue] = {}
-
-
-class RewardConfig(FunctionConfig):
-    weight: float = 1.0
-    columns: dict[str, str] = {}
-    """Keyword to column, where their names differ."""
-    on_error: float | Literal["skip"] | None = None
-    """The score of a sample on which the function raises or hangs."""
-    timeout_seconds: PositiveFloat = 60
-    outage_seconds: NonNegativeFloat = 600
-    max_concurrent: PositiveInt | None = None
-    judge: FrozenConfig | None = None
-
-    @model_validator(mode="after")
-    def _check_judge(self) -> Self:
-        if (self.function == "llm_judge") != (self.judge is not None):
-            raise ValueError("the reward llm_judge, and no other, needs judge = { model = ... }")
-        return self
-
-
-class EnvConfig(Section):
-    name: Name
-    data: str | HubData
-    eval_data: str | HubData | None = None
-    prompt_column: str = "prompt"
-    prompt_template: str | None = None
-    """Text with `{column}` fields. Replaces `prompt_column`."""
-    system_prompt: str | None = None
-    rewards: list[RewardConfig] = []
-    algorithm: AlgorithmConfig = GrpoConfig()
-    filters: list[FunctionConfig] = [FunctionConfig(function="zero_advantage", name="zero_advantage")]
-    ratio: PositiveFloat = 1.0
-    """This env's share of the groups, relative to the others."""
-    shuffle: bool = True
-    difficulty_pool: bool = False
-    """Draw less often the tasks that were last too hard or too easy."""
-    sampling: EnvSamplingConfig = EnvSamplingConfig()
-    renderer_config: RendererConfig = RendererConfig()
-
-    @model_validator(mode="before")
-    @classmethod
-    def _default_algorithm(cls, values: Any) -> Any:
-        return _with_default(values, "algorithm", "type", "grpo")
-
-    @model_validator(mode="after")
-    def _check_rewards(self) -> Self:
-        _require_distinct([reward.name for reward in self.rewards], "rewards")
-        needs = {
-            self.algorithm.type: self.algorithm.type in _COMPARING,
-            "eval_data": self.eval_data,
-            "difficulty_pool": self.difficulty_pool,
-        }
-        if not self.rewards and (needing := [name for name, is_used in needs.items() if is_used]):
-            raise ValueError(f"{needing[0]} needs `rewards`")
-        return self
-
-
 class Config(Section):
     name: Name
     model: Annotated[str, Field(min_length=1)]
@@ -242,12 +159,12 @@ class Config(Section):
     @classmethod
     def _fill_dependent_defaults(cls, values: Any) -> Any:
         if isinstance(values, dict) and values.get("lora") is not None:
-            values = _with_default({"optimizer": {}} | values, "optimizer", "lr", 1e-5)
-        return _with_default(_with_default(values, "loss", "type", "ipo"), "inference", "type", "local")
+            values = with_default({"optimizer": {}} | values, "optimizer", "lr", 1e-5)
+        return with_default(with_default(values, "loss", "type", "ipo"), "inference", "type", "local")
 
     @model_validator(mode="after")
     def _check_across_sections(self) -> Self:
-        _require_distinct([env.name for env in self.envs], "envs")
+        require_distinct([env.name for env in self.envs], "envs")
         for env in self.envs:
             for problem in self._conflicts(env):
                 raise ValueError(f"env {env.name!r}: {problem}")
@@ -257,10 +174,17 @@ class Config(Section):
 
     def _conflicts(self, env: EnvConfig) -> Iterator[str]:
         kind, sampling = env.algorithm.type, self.sampling_for(env)
-        if kind in _COMPARING and self.group_size == 1:
+        if kind in COMPARING and self.group_size == 1:
             yield f"{kind} compares the episodes of a group, so group_size must be at least 2"
         if sampling.source and kind not in ("sft", "custom"):
             yield f"{kind} needs samples from the live policy, so it cannot have a sampling.source"
+        if isinstance(env.environment, SecRLEnvConfig):
+            if self.max_policy_age:
+                yield "secrlenv signs each outcome for its step, so max_policy_age must be 0"
+            if self.refill:
+                yield "secrlenv trains exactly the tasks that were drawn, so it cannot have refill"
+        if env.environment and kind == "sft" and not sampling.source:
+            yield "sft on a file's own completions plays no `environment`; remove it or set sampling.source"
         if isinstance(self.inference, VllmConfig) and self.needs_top_p_alone(env):
             yield "vLLM cannot say which tokens top_p kept; set top_k as well, or use the local engine"
 

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from skerry.model.attention import Attention, Layer, TreeAttention, additive_mask, soft_cap
+from skerry.model.attention import Attention, Layer, additive_mask, soft_cap
 from skerry.model.policy import Policy
 from skerry.model.tree import PrefixTree
 
@@ -33,9 +33,8 @@ class Cache:
         self._rows = like.new_empty(layers, 2, max_rows, heads, max_tokens, size)
         self._decoded = 0
 
-    def prefill(self, tree: PrefixTree, prompts: Sequence[int]) -> Attention:
-        """Attention over `tree` that also stores its sequences as these prompts."""
-        attention = TreeAttention(tree, self._device, self._dtype)
+    def prefill(self, tree: PrefixTree, prompts: Sequence[int], attention: Attention) -> Attention:
+        """`attention` over `tree`, which now also stores the tree's sequences as these prompts."""
         width = self._prompts.shape[-2]
         # Padding is masked but must be finite, so it repeats a real token.
         padded = np.stack([np.pad(path, (0, width - len(path)), mode="edge") for path in tree.paths])
@@ -48,6 +47,12 @@ class Cache:
             return attention(layer, query, key, value)
 
         return attend
+
+    def read(self, prompt: int, row: int, start: int) -> Tensor:
+        """A sequence's keys and values from token `start` on: [layers, 2, kv heads, tokens, size]."""
+        length = int(self._lengths[prompt])
+        own = self._rows[:, :, row, :, max(0, start - length) : self._decoded]
+        return torch.cat([self._prompts[:, :, prompt, :, start:length], own], dim=-2)
 
     def copy_rows(self, sources: Sequence[int], targets: Sequence[int]) -> None:
         for source, target in zip(sources, targets, strict=True):

@@ -11,11 +11,11 @@ from skerry.model.policy import Policy
 
 
 @torch.inference_mode()
-def decode_plain(policy: Policy, wave: Sequence[Decoding]) -> Iterator[None]:
+def decode_plain(policy: Policy, wave: Sequence[Decoding]) -> Iterator[bool]:
     """Decode `wave` to its end. Only prompts of one length go together, so nothing is padded."""
     for _, members in groupby(wave, key=lambda member: len(member.request.prompt)):
         _generate(policy, list(members))
-        yield
+        yield True
 
 
 def _generate(policy: Policy, members: list[Decoding]) -> None:

@@ -23,6 +23,10 @@ class Decoding:
         self.uniform = random.Random(request.seed).random
         self._stop_ids = stop_ids
 
+    @property
+    def ids(self) -> tuple[int, ...]:
+        return (*self.request.prompt, *self.completion.ids)
+
     def append(self, token: int, logprob: float) -> None:
         completion = self.completion
         completion.ids.append(token)

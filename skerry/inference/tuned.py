@@ -1,10 +1,12 @@
 """Sampling on the tuned path: prompts run once, and sequences share a row for as long as they agree."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 
 import torch
 
 from skerry.inference.cache import Cache
+from skerry.inference.earlier_turns import EarlierTurns
 from skerry.inference.sequences import Decoding, draw_tokens
 from skerry.model.policy import Policy
 from skerry.model.tree import Ids, PrefixTree, split_into_trees
@@ -15,29 +17,41 @@ Row = list[Decoding]
 
 
 @torch.inference_mode()
-def decode_tuned(policy: Policy, wave: Sequence[Decoding]) -> Iterator[None]:
-    """Decode `wave` to its end, yielding after each forward pass."""
+def decode_tuned(
+    policy: Policy, wave: Sequence[Decoding], earlier: EarlierTurns, gives_way: Callable[[int, int], bool]
+) -> Iterator[bool]:
+    """Decode `wave`, yielding after each forward pass.
+
+    It stops early if `gives_way(tokens drawn, members left)`. The rest can go on in a later wave.
+    """
     by_prompt: dict[Ids, Row] = {}
     for member in wave:
-        by_prompt.setdefault(member.request.prompt, []).append(member)
+        by_prompt.setdefault(member.ids, []).append(member)
     prompts, rows = list(by_prompt), list(by_prompt.values())
     prompt_of = {member: index for index, row in enumerate(rows) for member in row}
-    max_tokens = max(member.request.max_tokens for member in wave)
+    max_tokens = max(member.request.max_tokens - len(member.completion.ids) for member in wave)
     cache = Cache(policy, [len(prompt) for prompt in prompts], len(wave), max_tokens - 1)
 
     last_states: dict[int, torch.Tensor] = {}
-    for part in split_into_trees(prompts, PREFILL_TOKENS[policy.device.type]):
-        tree = PrefixTree([prompts[index] for index in part])
-        states = policy.hidden_states(tree.ids, tree.positions, cache.prefill(tree, part))
-        last_states.update(zip(part, states[[path[-1] for path in tree.paths]], strict=True))
-        yield
+    for part in split_into_trees(list(map(earlier.unseen, prompts)), PREFILL_TOKENS[policy.device.type]):
+        sequences = [prompts[index] for index in part]
+        tree = PrefixTree(sequences)
+        states = earlier.last_states(tree, sequences, partial(cache.prefill, tree, part))
+        last_states.update(zip(part, states, strict=True))
+        yield True
     hidden = torch.stack([last_states[index] for index in range(len(prompts))])
 
-    while True:
+    for drawn in range(1, max_tokens + 1):
         draw_tokens(policy.logits(hidden), rows)
-        yield
-        if not (rows := _regroup(rows, cache)):
+        left = sum(not member.done for row in rows for member in row)
+        stops = not left or gives_way(drawn, left)
+        for index, row in enumerate(rows):
+            if row[0].request.multi_turn and (stops or any(member.done for member in row)):
+                earlier.keep(row[0].ids[:-1], partial(cache.read, prompt_of[row[0]], index))
+        yield True
+        if stops:
             return
+        rows = _regroup(rows, cache)
         leaders = [row[0] for row in rows]
         hidden = policy.hidden_states(
             [leader.completion.ids[-1] for leader in leaders],

@@ -65,17 +65,22 @@ class TreeAttention:
     those of its first node's ancestors, so the work does not grow with the square of the whole tree.
     """
 
-    def __init__(self, tree: PrefixTree, device: torch.device, dtype: torch.dtype) -> None:
+    def __init__(
+        self, tree: PrefixTree, device: torch.device, dtype: torch.dtype, queries: np.ndarray | None = None
+    ) -> None:
+        """Keys and values come for every node, and queries only for the nodes in `queries`, if given."""
+        queries = np.arange(len(tree.ids)) if queries is None else queries
         smallest = 96 if device.type == "cpu" else 1024
         self._block_sizes: list[int] = []
         keys = []
         start = 0
-        while start < len(tree.ids):
+        while start < len(queries):
             # Each block copies its ancestors' keys, so deep blocks are longer to keep the copies few.
-            stop = min(len(tree.ids), start + max(smallest, tree.positions[start] // 2))
-            keys.append(np.flatnonzero(tree.ends[:stop] > start))
-            self._block_sizes.append(stop - start)
-            start = stop
+            block = queries[start : start + max(smallest, tree.positions[queries[start]] // 2)]
+            keys.append(np.flatnonzero(tree.ends[: block[-1] + 1] > block[0]))
+            self._block_sizes.append(len(block))
+            start += len(block)
+        self._queries = torch.from_numpy(queries).to(device)
         self._key_counts = [len(block) for block in keys]
         self._keys = torch.from_numpy(np.concatenate(keys)).to(device)
         self._ends = torch.from_numpy(tree.ends).to(device)
@@ -97,8 +102,8 @@ class TreeAttention:
 
     def _build_masks(self, window: int | None) -> list[Tensor]:
         masks = []
-        for keys, size in zip(self._keys.split(self._key_counts), self._block_sizes, strict=True):
-            queries = keys[-size:, None]
+        blocks = self._queries[:, None].split(self._block_sizes)
+        for keys, queries in zip(self._keys.split(self._key_counts), blocks, strict=True):
             visible = (keys <= queries) & (queries < self._ends[keys])
             if window is not None:
                 visible &= self._positions[queries] - self._positions[keys] < window

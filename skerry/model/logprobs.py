@@ -28,35 +28,56 @@ def micro_batches(policy: Policy, samples: Sequence[Sample], max_tokens: int) ->
 
 
 def completion_logprobs(policy: Policy, batch: Sequence[Sample]) -> tuple[Tensor, int]:
-    """A micro-batch's logprobs [completion tokens] in order, and how many tokens the model ran on."""
-    temperature, count = batch[0].temperature, sum(len(sample.completion) for sample in batch)
-    places, tokens = (torch.from_numpy(array).to(policy.device) for array in _wanted_logprobs(batch))
+    """A micro-batch's logprobs [completion tokens] in order, and how many tokens the model ran on.
+
+    A reply's token gets 0 unless it has a `ce` weight, which spares the output layer most of a long reply.
+    """
     if policy.tuned:
         tree = PrefixTree([sample.ids[:-1] for sample in batch])
         predicting = [path[len(sample.prompt) - 1 :] for sample, path in zip(batch, tree.paths, strict=True)]
-        nodes, rows = torch.from_numpy(np.concatenate(predicting)).to(places).unique(return_inverse=True)
-        hidden = policy.tree_states(tree).index_select(0, nodes)
-        found, forwarded = _chunked_head(policy, hidden, rows[places], tokens, temperature), len(tree.ids)
+        nodes = torch.from_numpy(np.concatenate(predicting)).to(policy.device)
+        states, forwarded = policy.tree_states(tree), len(tree.ids)
     else:
         (sample,) = batch
-        logits = policy.plain_logits(sample.ids[:-1])[len(sample.prompt) - 1 :]
-        found, forwarded = (logits / temperature).log_softmax(-1)[places, tokens], len(sample.ids) - 1
-    logprobs = found[:count]
-    if len(found) > count:  # renormalise over the tokens that the sampler kept
-        mass = torch.ones_like(logprobs).index_fill(0, places[count:], 0)
-        logprobs = logprobs - mass.index_add(0, places[count:], found[count:].exp()).log()
+        states, forwarded = (
+            policy.plain_logits(sample.ids[:-1])[len(sample.prompt) - 1 :],
+            len(sample.ids) - 1,
+        )
+
+    def look_up(places: Tensor, tokens: Tensor, temperature: float) -> Tensor:
+        if not policy.tuned:
+            return (states / temperature).log_softmax(-1)[places, tokens]
+        needed, rows = nodes[places].unique(return_inverse=True)
+        return _chunked_head(policy, states.index_select(0, needed), rows, tokens, temperature)
+
+    ids, sampled, echoed, kept_places, kept_ids = (
+        torch.from_numpy(array).to(policy.device) for array in _wanted_logprobs(batch)
+    )
+    found = look_up(
+        torch.cat([sampled, kept_places]), torch.cat([ids[sampled], kept_ids]), batch[0].temperature
+    )
+    logprobs = found.new_zeros(len(ids)).index_copy(0, sampled, found[: len(sampled)])
+    if len(kept_ids):  # renormalise over the tokens that the sampler kept
+        mass = torch.ones_like(logprobs).index_fill(0, kept_places, 0)
+        logprobs = logprobs - mass.index_add(0, kept_places, found[len(sampled) :].exp()).log()
+    if len(echoed):  # text that the policy did not sample is learnt at temperature 1
+        logprobs = logprobs.index_copy(0, echoed, look_up(echoed, ids[echoed], 1.0))
     return logprobs, forwarded
 
 
-def _wanted_logprobs(batch: Sequence[Sample]) -> tuple[np.ndarray, np.ndarray]:
-    """Places among the batch's completion tokens, and ids: first the sampled ones, then all kept ones."""
-    sampled = np.concatenate([sample.completion for sample in batch])
-    kept = [ids for sample in batch for ids in sample.kept or [()] * len(sample.completion)]
-    places = np.arange(len(sampled))
-    return (
-        np.concatenate([places, np.repeat(places, list(map(len, kept)))]),
-        np.concatenate([sampled, *filter(len, kept)], dtype=np.int64),
-    )
+def _wanted_logprobs(batch: Sequence[Sample]) -> list[np.ndarray]:
+    """The completion tokens; the places of the sampled and the echoed; each kept token's place and id."""
+    ids = np.concatenate([sample.completion for sample in batch])
+    is_sampled = np.concatenate([sample.sampled for sample in batch])
+    ce = np.concatenate([sample.weights.get("ce") or np.zeros(len(sample.completion)) for sample in batch])
+    kept = [tokens for sample in batch for tokens in sample.kept or [()] * len(sample.completion)]
+    return [
+        ids,
+        np.flatnonzero(is_sampled),
+        np.flatnonzero(~is_sampled & (ce != 0)),
+        np.repeat(np.arange(len(ids)), list(map(len, kept))),
+        np.concatenate([ids[:0], *filter(len, kept)], dtype=np.int64),
+    ]
 
 
 def _chunked_head(

@@ -1,14 +1,16 @@
 """Prompts to token ids and back."""
 
-import re
+from collections.abc import Sequence
+from copy import copy
 from functools import cached_property
+from typing import Any, Self
 
-from skerry.config.schema import RendererConfig
+from skerry.config.env import RendererConfig
 from skerry.episodes import Completion, Messages
 from skerry.errors import UserError, describe
+from skerry.model.marked_text import MarkedText
 from skerry.model.source import ModelSource
-
-_STAND_IN = re.compile("\U0010fffd(\\d+)\U0010fffd")
+from skerry.model.tool_formats import TAGS, Hermes, Schema, ToolFormat, format_of, written_out
 
 
 class Renderer:
@@ -25,13 +27,26 @@ class Renderer:
                 "renderer_config.chat_template must be true, false or the text of a Jinja template"
             )
         self._is_chat = bool(self._own_template or (config.chat_template and tokenizer.chat_template))
-        self._special_ids = {t.content: i for i, t in tokenizer.added_tokens_decoder.items() if t.special}
-        spellings = sorted([*self._special_ids, "\U0010fffd"], key=len, reverse=True)
-        self._special = re.compile(f"({'|'.join(map(re.escape, spellings))})")
+        self.marked = MarkedText(tokenizer)
+        self.stop_ids = model.stop_ids
+        self.tools: list[Schema] = []
+
+    def for_turns(self, tools: Sequence[Schema] = ()) -> Self:
+        """A renderer of conversations, whose prompts offer these tools."""
+        if not self._is_chat:
+            raise UserError("several turns need a chat template; give one as renderer_config.chat_template")
+        if tools:
+            _ = self.tool_format  # an unknown format fails now, not in the first episode
+        renderer = copy(self)
+        renderer.tools = list(tools)
+        return renderer
+
+    @property
+    def tool_format(self) -> ToolFormat:
+        return self._own_tool_format or Hermes()
 
     def spells_special_token(self, prompt: str | Messages) -> bool:
-        texts = [prompt] if isinstance(prompt, str) else [message["content"] for message in prompt]
-        return any(self._special.search(text) for text in texts)
+        return self.marked.hide(prompt) != prompt
 
     def messages(self, prompt: str | Messages, preface: str | None = None) -> Messages:
         """The prompt as a conversation, with `preface` added to its system message."""
@@ -44,7 +59,7 @@ class Renderer:
     def render(self, prompt: str | Messages, preface: str | None = None) -> str:
         """The prompt as the model sees it. Raises ValueError for one that the template cannot take."""
         if self._is_chat:
-            return self._apply_template(self.messages(prompt, preface))
+            return self._apply_template(self.messages(prompt, preface), self.tools)
         if not isinstance(prompt, str):
             raise ValueError("the prompt is a list of messages, but there is no chat template to render it")
         return "\n\n".join(message["content"] for message in self.messages(prompt, preface))
@@ -57,9 +72,13 @@ class Renderer:
             # Some tokenizers also close a text, and then nothing would follow it.
             return tuple(ids[:-1] if len(ids) > 1 and ids[-1] == self._tokenizer.eos_token_id else ids)
         messages = self.messages(prompt, preface)
-        if self.spells_special_token(messages):
-            return self._encode_spellings_as_text(messages)
-        return tuple(self._tokenize(self._apply_template(messages), add_special_tokens=False))
+        if self.spells_special_token([*messages, *self.tools]):
+            return tuple(self.marked.encode(self.render_marked(self.marked.hide(messages)))[0])
+        return tuple(self._tokenize(self._apply_template(messages, self.tools), add_special_tokens=False))
+
+    def render_marked(self, messages: Messages) -> str:
+        """Marked text, from messages that are marked text themselves."""
+        return self._apply_template(messages, self.marked.hide(self.tools))
 
     def encode_reply(self, text: str, closed: bool) -> list[int]:
         """A completion that the policy did not sample. A closed one ends as the template ends a reply."""
@@ -70,7 +89,17 @@ class Renderer:
         """A padded output layer can sample ids that the tokenizer lacks. They have no text."""
         spoken = completion.ids if completion.truncated else completion.ids[:-1]
         known = [token for token in spoken if token < self._model.known_ids]
-        return self._tokenizer.decode(known, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+        if self.tools:  # some tokenizers count the tags of a call as special
+            special = self.marked.special_ids
+            silent = {token for spelling, token in special.items() if spelling not in TAGS}
+            known = [token for token in known if token not in silent]
+        return self._tokenizer.decode(
+            known, skip_special_tokens=not self.tools, clean_up_tokenization_spaces=False
+        )
+
+    @cached_property
+    def _own_tool_format(self) -> ToolFormat | None:
+        return format_of(self._run_template) if self._config.tool_format == "auto" else None
 
     @cached_property
     def _end_of_reply(self) -> list[int]:
@@ -83,14 +112,20 @@ class Renderer:
         candidates = [*after, self._tokenizer.eos_token_id, *sorted(self._model.stop_ids)]
         return [token for token in candidates if token in self._model.stop_ids][:1]
 
-    def _apply_template(self, messages: Messages) -> str:
+    def _apply_template(self, messages: Messages, tools: Sequence[Schema] = ()) -> str:
+        if tools and not self._own_tool_format:
+            return self._run_template(written_out(messages, tools))
+        return self._run_template(messages, tools)
+
+    def _run_template(self, messages: Messages, tools: Sequence[Schema] = ()) -> str:
+        keywords: dict[str, Any] = self._config.template_kwargs | ({"tools": list(tools)} if tools else {})
         try:
             text: str = self._tokenizer.apply_chat_template(
                 messages,
                 chat_template=self._own_template,
                 tokenize=False,
                 add_generation_prompt=True,
-                **self._config.template_kwargs,
+                **keywords,
             )
         except Exception as error:  # a template is a program, and raises what it likes
             raise ValueError(f"the chat template cannot render the prompt ({describe(error)})") from error
@@ -100,25 +135,3 @@ class Renderer:
 
     def _tokenize(self, text: str, **options: bool) -> list[int]:
         return self._tokenizer.encode(text, verbose=False, **options)
-
-    def _encode_spellings_as_text(self, messages: Messages) -> tuple[int, ...]:
-        """Hide the spellings behind stand-ins while the template runs, to tell them from its own tokens."""
-        hidden: list[str] = []
-
-        def hide(match: re.Match[str]) -> str:
-            hidden.append(match[0])
-            return f"\U0010fffd{len(hidden) - 1}\U0010fffd"
-
-        text = self._apply_template(
-            [m | {"content": self._special.sub(hide, m["content"])} for m in messages]
-        )
-        ids, pending = [], ""
-        for piece in [*self._special.split(text), None]:
-            if piece is not None and piece not in self._special_ids:
-                pending += piece
-                continue
-            restored = _STAND_IN.sub(lambda match: hidden[int(match[1])], pending)
-            ids += self._tokenize(restored, add_special_tokens=False, split_special_tokens=True)
-            ids += [self._special_ids[piece]] if piece else []
-            pending = ""
-        return tuple(ids)

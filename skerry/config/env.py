@@ -1,0 +1,174 @@
+"""One env's settings, and the combinations of them that are refused."""
+
+from collections.abc import Iterator
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    Field,
+    JsonValue,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    model_validator,
+)
+
+from skerry.config.environments import GROUP_CHECK, EnvironmentConfig, SecRLEnvConfig
+from skerry.config.inference import FrozenConfig
+from skerry.config.learning import AlgorithmConfig, FunctionConfig, GrpoConfig, ImportPath
+from skerry.config.section import Section
+from skerry.config.sources import DataSource, TasksetData, source_kind
+from skerry.config.validation import Name, require_distinct, with_default
+from skerry.episodes import ENVIRONMENT
+
+COMPARING = ("grpo", "rloo", "max_rl", "echo", "hierarchical_grpo")
+_TURN_KEYS = ("max_turns", "max_episode_tokens", "timeout_seconds", "on_error", "max_concurrent", "isolate")
+
+TopP = Annotated[float, Field(gt=0, le=1)]
+
+
+class EnvSamplingConfig(Section):
+    max_tokens: PositiveInt | None = None
+    temperature: PositiveFloat | None = None
+    top_k: NonNegativeInt | None = None
+    top_p: TopP | None = None
+    source: FrozenConfig | None = None
+
+
+class RendererConfig(Section):
+    chat_template: bool | str = Field(True, union_mode="left_to_right")
+    """True: the model's own, if it has one. False: plain text. Or a Jinja template's text."""
+    template_kwargs: dict[str, JsonValue] = {}
+    tool_format: Literal["auto", "hermes"] = "auto"
+    """auto: the template's own, and Hermes' where it has none."""
+
+
+class RewardConfig(FunctionConfig):
+    weight: float = 1.0
+    columns: dict[str, str] = {}
+    """Keyword to column, where their names differ."""
+    on_error: float | Literal["skip"] | None = None
+    """The score of a sample on which the function raises or hangs."""
+    timeout_seconds: PositiveFloat = 60
+    outage_seconds: NonNegativeFloat = 600
+    max_concurrent: PositiveInt | None = None
+    judge: FrozenConfig | None = None
+
+    @model_validator(mode="after")
+    def _check_judge(self) -> Self:
+        if (self.function == "llm_judge") != (self.judge is not None):
+            raise ValueError("the reward llm_judge, and no other, needs judge = { model = ... }")
+        return self
+
+
+class EnvConfig(Section):
+    name: Name
+    data: DataSource
+    eval_data: DataSource | None = None
+    prompt_column: str = "prompt"
+    prompt_template: str | None = None
+    """Text with `{column}` fields. Replaces `prompt_column`."""
+    system_prompt: str | None = None
+    rewards: list[RewardConfig] = []
+    algorithm: AlgorithmConfig = GrpoConfig()
+    filters: list[FunctionConfig] = [FunctionConfig(function="zero_advantage", name="zero_advantage")]
+    ratio: PositiveFloat = 1.0
+    """This env's share of the groups, relative to the others."""
+    shuffle: bool = True
+    difficulty_pool: bool = False
+    """Draw less often the tasks that were last too hard or too easy."""
+    sampling: EnvSamplingConfig = EnvSamplingConfig()
+    renderer_config: RendererConfig = RendererConfig()
+    tools: list[ImportPath] = []
+    """Functions that the model may call, or classes whose methods it may."""
+    environment: EnvironmentConfig | None = None
+    max_turns: PositiveInt = 10
+    max_episode_tokens: PositiveInt | None = None
+    """An agent's context. By default 4096 + max_turns * max_tokens, or the model's if that is less."""
+    timeout_seconds: PositiveFloat = 60
+    """For the tools or the environment to answer one turn."""
+    on_error: float | None = None
+    """The reward of an episode whose environment raises or hangs. By default it is left out."""
+    max_concurrent: PositiveInt | None = None
+    """Episodes that are open at a time. By default 256, and 32 for verifiers."""
+    isolate: bool = True
+    """Give each episode's tools or environment a process that can be killed. False: a thread."""
+
+    @property
+    def is_multi_turn(self) -> bool:
+        return bool(self.tools or self.environment)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _fill_dependent_defaults(cls, values: Any) -> Any:
+        if not isinstance(values, dict):
+            return values
+        source = source_kind(values.get("data"))
+        if isinstance(values.get("environment"), str):
+            values = values | {"environment": {"import_path": values["environment"]}}
+        if source == "<taskset>":
+            values = with_default({"environment": {}} | values, "environment", "type", "verifiers")
+        if source == "<reasoning_gym>":
+            values = {"rewards": ["reasoning_gym"]} | values
+        values = with_default(
+            with_default(values, "algorithm", "type", "grpo"), "environment", "type", "custom"
+        )
+        if _type_of(values.get("environment")) == "secrlenv":
+            return {"filters": [GROUP_CHECK]} | values
+        # rae's advantages are final only once the batch is, which is after the filters.
+        return {"filters": []} | values if _type_of(values.get("algorithm")) == "rae" else values
+
+    @model_validator(mode="after")
+    def _check_combinations(self) -> Self:
+        require_distinct([reward.name for reward in self.rewards], "rewards")
+        if not self.rewards and not self.is_multi_turn and self.reward_user:
+            raise ValueError(f"{self.reward_user} needs `rewards`")
+        for problem in [*self._turn_conflicts(), *self._trust_conflicts()]:
+            raise ValueError(problem)
+        return self
+
+    @property
+    def reward_user(self) -> str | None:
+        """A setting that cannot do without rewards."""
+        needs = {
+            self.algorithm.type: self.algorithm.type in (*COMPARING, "rae"),
+            "eval_data": self.eval_data,
+            "difficulty_pool": self.difficulty_pool,
+        }
+        return next((name for name, is_used in needs.items() if is_used), None)
+
+    def _turn_conflicts(self) -> Iterator[str]:
+        kind, environment = self.algorithm.type, _type_of(self.environment)
+        if self.tools and environment:
+            yield "`tools` are an environment of their own, so set them or `environment`, not both"
+        if {isinstance(source, TasksetData) for source in filter(None, [self.data, self.eval_data])} != {
+            environment == "verifiers"
+        }:
+            yield "a verifiers environment, and no other, has data and eval_data like { taskset = ... }"
+        if kind == "hierarchical_grpo" and environment not in ("custom", "verifiers"):
+            yield "hierarchical_grpo needs an `environment` with a proposer and solvers"
+        if self.is_multi_turn:
+            if kind == "opsd":
+                yield "opsd puts its demonstration before one prompt, so it cannot have several turns"
+            if any(reward.name == ENVIRONMENT for reward in self.rewards):
+                yield f"the environment's own reward is named {ENVIRONMENT!r}; give yours another `name`"
+            return
+        if kind == "echo":
+            yield "echo learns to predict replies, so it needs `tools` or an `environment`"
+        for key in _TURN_KEYS:
+            if getattr(self, key) != EnvConfig.model_fields[key].default:
+                yield f"{key} means nothing without `tools` or an `environment`"
+
+    def _trust_conflicts(self) -> Iterator[str]:
+        checks = [check.function for check in self.filters]
+        if not isinstance(self.environment, SecRLEnvConfig):
+            if GROUP_CHECK in checks:
+                yield f"{GROUP_CHECK} needs environment = {{ type = 'secrlenv', ... }}"
+        elif checks != [GROUP_CHECK] or self.filters[0].args:
+            yield f"secrlenv's only filter is {GROUP_CHECK}, without args; leave `filters` out"
+        elif self.rewards or self.on_error is not None:
+            yield "secrlenv trains on signed outcomes alone, so it cannot have `rewards` or `on_error`"
+
+
+def _type_of(table: Any) -> Any:
+    return table.get("type") if isinstance(table, dict) else getattr(table, "type", None)

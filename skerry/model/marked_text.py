@@ -1,0 +1,78 @@
+"""Text that remembers, through a chat template, which of its parts the template did not write.
+
+A mark is a label between two private-use characters. `hide` turns that character into a mark as well, so no
+message can forge one.
+"""
+
+import re
+from typing import Any
+
+from skerry.episodes import TEMPLATE
+
+EDGE = "\U0010fffd"
+
+
+def mark(label: str) -> str:
+    return f"{EDGE}{label}{EDGE}"
+
+
+def as_body(text: str, role: str) -> str:
+    """Marks a reply's body. The marks go inside any white space, which the template may want to trim."""
+    core = text.strip()
+    return text.replace(core, f"{mark(f'@{role}')}{core}{mark(f'@{TEMPLATE}')}", 1) if core else text
+
+
+class MarkedText:
+    def __init__(self, tokenizer: Any) -> None:
+        self._tokenizer = tokenizer
+        self.special_ids = {t.content: i for i, t in tokenizer.added_tokens_decoder.items() if t.special}
+        self._spellings = sorted([*self.special_ids, EDGE], key=len, reverse=True)
+        self._spelling = re.compile("|".join(map(re.escape, self._spellings)))
+        special = [re.escape(spelling) for spelling in self._spellings if spelling != EDGE]
+        self._special = re.compile(f"({'|'.join(special) or '(?!)'})")
+
+    def hide(self, value: Any) -> Any:
+        """A copy of text or messages with a mark in place of each spelling of a special token."""
+        if isinstance(value, str):
+            return self._spelling.sub(lambda match: mark(str(self._spellings.index(match[0]))), value)
+        if isinstance(value, dict):
+            return {self.hide(key): self.hide(item) for key, item in value.items()}
+        return list(map(self.hide, value)) if isinstance(value, list) else value
+
+    def encode(self, text: str) -> tuple[list[int], list[str]]:
+        """Ids, in which what was hidden is ordinary text, and each one's origin: TEMPLATE or a role."""
+        ids: list[int] = []
+        origins: list[str] = []
+        pieces, origin = self._special.split(text), TEMPLATE
+        for special, following in zip(["", *pieces[1::2]], pieces[::2], strict=True):
+            plain, by_character = "", []
+            for place, part in enumerate(following.split(EDGE)):
+                if place % 2 and part.startswith("@"):
+                    origin = part[1:]
+                    continue
+                shown = self._spellings[int(part)] if place % 2 and part.isdecimal() else part
+                plain += shown
+                by_character += [origin] * len(shown)
+            spells = bool(self._special.search(plain))
+            if special and spells:
+                ids.append(self.special_ids[special])
+                origins.append(TEMPLATE)
+            elif special:  # with the text that follows, since a tokenizer treats a text's start differently
+                plain, by_character = special + plain, [TEMPLATE] * len(special) + by_character
+            for token, start, end in self._tokenize(plain, spells):
+                ids.append(token)
+                covered = by_character[start : max(end, start + 1)]
+                origins.append(next((found for found in covered if found != TEMPLATE), TEMPLATE))
+        return ids, origins
+
+    def _tokenize(self, text: str, as_text: bool) -> list[tuple[int, int, int]]:
+        """Each id with its span. Without spans, which slow tokenizers lack, all counts as the first."""
+        found = self._tokenizer(
+            text,
+            add_special_tokens=False,
+            split_special_tokens=as_text,
+            return_offsets_mapping=self._tokenizer.is_fast,
+            verbose=False,
+        )
+        spans = found.get("offset_mapping") or [(0, 0)] * len(found["input_ids"])
+        return [(token, start, end) for token, (start, end) in zip(found["input_ids"], spans, strict=True)]
