@@ -122,7 +122,7 @@ class Trainer:
             by_sample = logprobs.detach().cpu().double().split([len(sample.completion) for sample in batch])
             for sample, ours in zip(batch, by_sample, strict=True):
                 if sample.sampler_logprobs:
-                    log_ratios.append(ours - ours.new_tensor(sample.sampler_logprobs))
+                    log_ratios.append((ours - ours.new_tensor(sample.sampler_logprobs))[sample.sampled])
             if self.interrupted.is_set():
                 raise CancelledError
         metrics = {**tokens, "loss": total}
