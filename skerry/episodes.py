@@ -4,9 +4,10 @@ A `Task` is drawn (`Draw`) and played several times. Each play is an `Episode`, 
 `Client` and keeps the `Completion`s as `Sample`s. The episodes of one draw are a `Group`. Rewards score
 them, an algorithm turns the scores into each sample's per-token streams, and the trainer sees only samples.
 
-Where several agents take part in a play, each one's trace is an `Episode` of the group, and they share an `index`.
+Where a play has several agents, each one's trace is an `Episode` of the group, and they share an `index`.
 """
 
+import json
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import compress
@@ -19,6 +20,21 @@ Ending = Literal["completed", "max_turns", "max_tokens", "timeout", "failed"]
 
 ENVIRONMENT = "environment"  # the name of an environment's own reward, and of its errors
 SAMPLED, TEMPLATE = "sampled", "template"  # a token's origin, unless it is the body of a reply
+
+
+def as_messages(prompt: str | Messages) -> Messages:
+    return [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+
+
+def readable(messages: Messages) -> str:
+    """A conversation as text. All but the speakers' lines are indented, so no message can forge one."""
+    lines = []
+    for message in messages:
+        lines.append(" ".join(f"{message['role']} {message.get('name', '')}".split()) + ":")
+        lines += [f"    {line}" for line in str(message.get("content") or "").splitlines()]
+        for call in message.get("tool_calls") or ():
+            lines.append(f"  calls {json.dumps(call.get('function', call), default=str)}")
+    return "\n".join(lines)
 
 
 @dataclass(frozen=True, slots=True)

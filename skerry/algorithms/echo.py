@@ -1,4 +1,4 @@
-"""ECHO: GRPO on the model's turns, and cross-entropy on the replies, so that it learns what its actions do."""
+"""ECHO: GRPO on the model's turns, and cross-entropy on the replies, which teaches what actions do."""
 
 from dataclasses import dataclass, field
 

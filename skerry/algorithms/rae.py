@@ -1,4 +1,4 @@
-"""Role-conditioned advantage estimation: A = R - b, then b <- decay * b + (1 - decay) * R, with a b a role."""
+"""Role-conditioned advantages: A = R - b, then b <- decay * b + (1 - decay) * R, with one b for each role."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field

@@ -10,11 +10,12 @@ from pydantic import (
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
+    ValidationError,
     model_validator,
 )
 
 from skerry.config.environments import GROUP_CHECK, EnvironmentConfig, SecRLEnvConfig
-from skerry.config.inference import FrozenConfig
+from skerry.config.inference import FrozenConfig, Url, VariableName
 from skerry.config.learning import AlgorithmConfig, FunctionConfig, GrpoConfig, ImportPath
 from skerry.config.section import Section
 from skerry.config.sources import DataSource, TasksetData, source_kind
@@ -43,6 +44,12 @@ class RendererConfig(Section):
     """auto: the template's own, and Hermes' where it has none."""
 
 
+class _GraderArguments(Section):
+    url: Url
+    api_key_env: VariableName | None = None
+    request_seconds: PositiveFloat = 30
+
+
 class RewardConfig(FunctionConfig):
     weight: float = 1.0
     columns: dict[str, str] = {}
@@ -55,10 +62,24 @@ class RewardConfig(FunctionConfig):
     judge: FrozenConfig | None = None
 
     @model_validator(mode="after")
-    def _check_judge(self) -> Self:
+    def _check_built_ins(self) -> Self:
         if (self.function == "llm_judge") != (self.judge is not None):
             raise ValueError("the reward llm_judge, and no other, needs judge = { model = ... }")
+        if self.function == "remote_grader":
+            self._check_grader()
         return self
+
+    def _check_grader(self) -> None:
+        try:
+            grader = _GraderArguments.model_validate(self.args)
+        except ValidationError as error:  # without its input, which may be a key
+            problem = error.errors()[0]
+            raise ValueError(f"remote_grader's args.{problem['loc'][0]}: {problem['msg']}") from None
+        if grader.request_seconds >= self.timeout_seconds:
+            raise ValueError(
+                f"remote_grader's args.request_seconds ({grader.request_seconds:g}) must be below "
+                "timeout_seconds, or a grader that does not answer would count against the sample"
+            )
 
 
 class EnvConfig(Section):

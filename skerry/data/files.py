@@ -12,8 +12,9 @@ import pyarrow
 import pyarrow.parquet
 
 from skerry.config.paths import DATA_FORMATS, data_format
-from skerry.config.schema import HubData
+from skerry.config.sources import DataSource, GymData, HubData, TasksetData
 from skerry.data.delimited import read_delimited
+from skerry.data.generated import gym_rows, taskset_rows
 from skerry.errors import UserError, describe
 
 Rows = Iterable[tuple[str, Any]]  # each with its place, such as "line 7"
@@ -21,7 +22,19 @@ Rows = Iterable[tuple[str, Any]]  # each with its place, such as "line 7"
 _SPACE = re.compile(r"[\s\ufeff]*")
 
 
-def read_rows(source: str | HubData, needed: Sequence[str], default_split: str) -> Rows:
+def source_name(source: DataSource) -> str:
+    if isinstance(source, GymData):
+        return f"reasoning-gym's {source.reasoning_gym}"
+    if isinstance(source, TasksetData):
+        return f"the taskset {source.taskset}"
+    return source.hub if isinstance(source, HubData) else source
+
+
+def read_rows(source: DataSource, needed: Sequence[str], default_split: str) -> Rows:
+    if isinstance(source, GymData):
+        return _numbered(gym_rows(source, default_split))
+    if isinstance(source, TasksetData):
+        return _numbered(taskset_rows(source))
     if isinstance(source, HubData):
         return _numbered(_read_hub(source, default_split))
     if (kind := data_format(source)) not in DATA_FORMATS:

@@ -3,9 +3,10 @@
 import re
 from typing import Any
 
-from skerry.config.schema import EnvConfig, HubData
+from skerry.config.env import EnvConfig
+from skerry.config.sources import DataSource
 from skerry.data.columns import column_key, require_distinct
-from skerry.data.files import read_rows
+from skerry.data.files import read_rows, source_name
 from skerry.data.task_set import TaskSet
 from skerry.episodes import Messages, Task
 from skerry.errors import UserError
@@ -14,12 +15,12 @@ _FIELD = re.compile(r"\{\{|\}\}|\{(\w[^{}]*)\}")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
-def load_tasks(source: str | HubData, env: EnvConfig, default_split: str) -> TaskSet:
+def load_tasks(source: DataSource, env: EnvConfig, default_split: str) -> TaskSet:
     template = env.prompt_template
     needed = [env.prompt_column] if template is None else template_fields(template)
     if not needed:
         raise UserError(f"the prompt_template of env {env.name!r} names no {{column}}")
-    found = TaskSet(source.hub if isinstance(source, HubData) else source, [], {})
+    found = TaskSet(source_name(source), [], {})
     rows = []
     seen: set[str] = set()
     for place, row in read_rows(source, needed, default_split):
@@ -66,14 +67,23 @@ def _check_prompt(prompt: Any) -> str | Messages:
         return _check_text(prompt)
     if not isinstance(prompt, list):
         raise ValueError(f"the prompt must be text or a list of chat messages, not {repr(prompt)[:60]}")
-    for number, message in enumerate(prompt, 1):
+    return check_messages(prompt, "prompt")
+
+
+def check_messages(messages: list[Any], what: str) -> Messages:
+    """Raises ValueError. A message with tool calls may lack its text."""
+    messages = [
+        m | {"content": m.get("content") or ""} if isinstance(m, dict) and m.get("tool_calls") else m
+        for m in messages
+    ]
+    for number, message in enumerate(messages, 1):
         if not (
             isinstance(message, dict) and all(isinstance(message.get(k), str) for k in ("role", "content"))
         ):
-            raise ValueError(f"message {number} of the prompt needs a `role` and a `content`, both text")
+            raise ValueError(f"message {number} of the {what} needs a `role` and a `content`, both text")
         _check_text(message["content"])
     # Parquet gives every message the keys that any of them has.
-    return [{key: value for key, value in message.items() if value is not None} for message in prompt]
+    return [{key: value for key, value in message.items() if value is not None} for message in messages]
 
 
 def _check_text(text: str) -> str:

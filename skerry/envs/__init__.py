@@ -1,1 +1,5 @@
 """Environments: from a task to a scored group."""
+
+from skerry.envs.interface import Step
+
+__all__ = ["Step"]

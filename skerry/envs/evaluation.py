@@ -1,13 +1,14 @@
 """Scoring a policy on an env's held-out tasks."""
 
+import asyncio
 from collections.abc import Mapping
 from math import comb, sqrt
 from statistics import fmean, stdev
 
-from skerry.concurrency import gather
 from skerry.config.schema import EvalConfig
 from skerry.envs.metrics import group_metrics, why_unscored
 from skerry.envs.train_env import TrainEnv
+from skerry.envs.winding_up import wind_up
 from skerry.episodes import Client, Completion, Group, Request
 from skerry.errors import UserError
 from skerry.records import EvalRecord
@@ -26,16 +27,27 @@ class Replay:
 async def evaluate_env(
     env: TrainEnv, client: Client, config: EvalConfig, step: int, limit: int | None = None
 ) -> tuple[EvalRecord, list[Group]]:
-    groups = await gather(env.eval_rollout(i, client, step) for i in range(len(env.eval_tasks))[:limit])
+    groups = await _play(env, client, step, limit)
     episodes = [episode for group in groups for episode in group.episodes]
     scored = [episode.reward for episode in episodes if episode.reward is not None]
     if not scored:
         raise UserError(f"no sample in the evaluation of {env.name!r} got a score: {why_unscored(episodes)}")
     # A sample without a score counts as the worst, so failing cannot raise the mean.
     worst, n = min(0, *scored), config.samples
-    means = [fmean(worst if e.reward is None else e.reward for e in group.episodes) for group in groups]
+    # With several agents, a play counts as the mean of theirs.
+    by_task = [
+        [fmean(worst if e.reward is None else e.reward for e in play) for play in group.plays]
+        for group in groups
+    ]
+    means = list(map(fmean, by_task))
     metrics = group_metrics(groups) | {f"avg@{n}": fmean(means)}
-    correct = [sum(reward >= config.pass_reward for _, reward in group.scored) for group in groups]
+    correct = [
+        sum(
+            reward >= config.pass_reward and all(episode.reward is not None for episode in play)
+            for play, reward in zip(group.plays, rewards, strict=True)
+        )
+        for group, rewards in zip(groups, by_task, strict=True)
+    ]
     for k in sorted({n, *(2**power for power in range(n.bit_length()))}):
         chances = [1 - comb(n - c, k) / comb(n, k) for c in correct]
         metrics[f"pass@{k}"] = fmean(chances)
@@ -52,6 +64,17 @@ async def evaluate_env(
         metrics=metrics,
     )
     return record, groups
+
+
+async def _play(env: TrainEnv, client: Client, step: int, limit: int | None) -> list[Group]:
+    tasks = [
+        asyncio.create_task(env.eval_rollout(i, client, step)) for i in range(len(env.eval_tasks))[:limit]
+    ]
+    try:
+        return await asyncio.gather(*tasks)
+    except (Exception, asyncio.CancelledError) as error:
+        first = error
+    raise await wind_up(first, tasks, [env])
 
 
 def _standard_error(by_task: list[float]) -> float | None:

@@ -4,7 +4,11 @@ from dataclasses import replace
 
 from skerry.data.columns import column_key
 from skerry.data.task_set import TaskSet
+from skerry.data.tasks import check_messages
+from skerry.envs.trace import Trace
+from skerry.episodes import Episode, Messages, Task, as_messages
 from skerry.errors import UserError
+from skerry.model.renderer import Renderer
 
 
 def take_completions(tasks: TaskSet, column: str) -> None:
@@ -25,7 +29,48 @@ def take_completions(tasks: TaskSet, column: str) -> None:
             tasks.columns.setdefault(key, column)
         if isinstance(value, list):
             if len(value) != 1 or not isinstance(value[0], dict) or value[0].get("role") != "assistant":
-                raise UserError(f"{tasks.name} {task.place}: a completion is text or one assistant message")
+                raise UserError(
+                    f"{tasks.name} {task.place}: a completion is text or one assistant message, "
+                    "unless the env has `tools`"
+                )
             value = value[0].get("content")
         tasks.tasks[index] = replace(task, prompt=prompt, columns=task.columns | {key: value})
     tasks.require_values(column, "sft without a sampling.source")
+
+
+def take_conversations(tasks: TaskSet, column: str, renderer: Renderer) -> None:
+    """Leave each task's completion in `column`, as messages. By default: from the prompt's first answer on."""
+    key = column_key(column)
+    tasks.columns.setdefault(key, column)
+    for index, task in enumerate(tasks.tasks):
+        prompt, value = task.prompt, task.columns.get(key)
+        if value is None and isinstance(prompt, list):
+            first = next(
+                (n for n, message in enumerate(prompt) if n and message["role"] == "assistant"), len(prompt)
+            )
+            prompt, value = prompt[:first], prompt[first:]
+        value = value if isinstance(value, list) else [{"role": "assistant", "content": value}]
+        try:
+            messages = check_messages(value, "completion")
+            if not messages or messages[0]["role"] != "assistant":
+                raise ValueError(
+                    f"sft needs a completion in column {column!r} that starts with an assistant's message"
+                )
+            for message in messages:
+                renderer.tool_format.write(message)
+        except (ValueError, LookupError, AttributeError) as error:
+            problem = error if isinstance(error, ValueError) else "a tool call needs a `name` and `arguments`"
+            raise UserError(f"{tasks.name} {task.place}: {problem}") from None
+        tasks.tasks[index] = replace(task, prompt=prompt, columns=task.columns | {key: messages})
+
+
+def recited(task: Task, messages: Messages, renderer: Renderer) -> Episode:
+    """The episode in which the model says the assistant's messages. No tool is run."""
+    trace = Trace(renderer, 0)
+    trace.hear(as_messages(task.prompt))
+    for message in messages:
+        if message["role"] == "assistant":
+            trace.recite(message)
+        else:
+            trace.hear([message])
+    return trace.episode

@@ -7,6 +7,7 @@ from statistics import fmean
 from typing import Literal, get_args
 
 from skerry.config.learning import FunctionConfig
+from skerry.envs.secrlenv.evidence import secrlenv_group_check
 from skerry.episodes import Group
 from skerry.errors import UserError
 from skerry.user_code import blaming, import_object
@@ -28,7 +29,7 @@ def truncated(group: Group, max_share: float = 0.0) -> Verdict:
 
 
 _BUILT_IN: dict[str, Callable[..., Verdict]] = {
-    f.__name__: f for f in (zero_advantage, reward_range, truncated)
+    f.__name__: f for f in (zero_advantage, reward_range, truncated, secrlenv_group_check)
 }
 
 

@@ -1,22 +1,30 @@
 """All that one environment needs to turn a draw into a scored group."""
 
+import json
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
+from copy import deepcopy
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
 from skerry.algorithms import build_algorithm
 from skerry.concurrency import gather
+from skerry.config.environments import SecRLEnvConfig, VerifiersConfig
 from skerry.config.inference import FrozenConfig
 from skerry.config.schema import Config, EnvConfig
 from skerry.data.columns import column_key
 from skerry.data.tasks import load_tasks
-from skerry.envs.file_completions import take_completions
+from skerry.envs.file_completions import recited, take_completions, take_conversations
 from skerry.envs.filters import Filter
+from skerry.envs.hosted import HostedPlayer
+from skerry.envs.play import Player, Stage
 from skerry.envs.prompts import drop_unfit_prompts
+from skerry.envs.secrlenv.player import SecRLEnvPlayer
+from skerry.envs.trace import sample_of, turn_request
 from skerry.envs.trial import Trial, try_rewards
-from skerry.episodes import Client, Completion, Draw, Episode, Group, Request, Sample, ScoringClient, Task
+from skerry.envs.verifiers.player import VerifiersPlayer
+from skerry.episodes import Client, Completion, Draw, Episode, Group, Request, ScoringClient, Task
 from skerry.errors import UserError
 from skerry.hashing import derive_seed, digest
 from skerry.inference.frozen import FrozenClient, Role, connect_frozen_client
@@ -26,6 +34,8 @@ from skerry.model.source import ModelSource
 from skerry.rewards.keywords import Context
 from skerry.rewards.scorer import Scorer
 from skerry.user_code import blaming
+
+_ROOM_TO_READ = 4096  # by default, for an episode's prompt and replies
 
 
 class TrainEnv:
@@ -44,30 +54,45 @@ class TrainEnv:
         self.filters = [Filter(settings) for settings in config.filters]
         self.trials: list[Trial] = []
         self._run, self._model = run, model
-        self._scorer = Scorer(config.rewards, run.reward_workers)
+        self._scorer = Scorer(config.rewards, run.reward_workers, config.on_error)
         self._eval_max_tokens = run.eval.max_tokens or self.sampling.max_tokens
         self._clients: list[FrozenClient] = []
         self._source: FrozenClient | None = None
         self._completion_key: str | None = None
+        self._player = _player_for(config)
+        self.secrlenv = self._player if isinstance(self._player, SecRLEnvPlayer) else None
+        self._is_scored = bool(config.rewards or (self._player and self._player.gives_reward))
+        self._context_length = model.context_length
+        if self._player:
+            self.renderer = self.renderer.for_turns(self._player.tools)
+            wanted = config.max_episode_tokens or _ROOM_TO_READ + config.max_turns * self.sampling.max_tokens
+            self._context_length = self._episode_tokens = min(wanted, model.context_length or wanted)
+            if config.reward_user and not self._is_scored:
+                raise UserError(f"env {self.name!r}: {config.reward_user} needs `rewards`")
+        self._load_tasks()
 
+    def _load_tasks(self) -> None:
+        config, context = self.config, self._context_length
         train = load_tasks(config.data, config, "train")
         if config.algorithm.type == "sft" and not self.sampling.source:
-            take_completions(train, config.algorithm.completion_column)
+            if config.tools:
+                take_conversations(train, config.algorithm.completion_column, self.renderer)
+            else:
+                take_completions(train, config.algorithm.completion_column)
             self._completion_key = column_key(config.algorithm.completion_column)
         with self._blaming_algorithm():
             self.algorithm.prepare(train)
             reserved = 1 if self._completion_key else self.sampling.max_tokens
-            fits = [
-                drop_unfit_prompts(train, self.renderer, model.context_length, reserved, self._extra_text)
-            ]
+            fits = [drop_unfit_prompts(train, self.renderer, context, reserved, self._extra_text)]
         self.splits = {"train": train}
         if config.eval_data:
             self.splits["eval"] = held_out = load_tasks(config.eval_data, config, "test")
-            fits.append(
-                drop_unfit_prompts(held_out, self.renderer, model.context_length, self._eval_max_tokens)
-            )
+            fits.append(drop_unfit_prompts(held_out, self.renderer, context, self._eval_max_tokens))
+        if isinstance(config.environment, SecRLEnvConfig):
+            for tasks in self.splits.values():
+                tasks.require_values(config.environment.task_column, "secrlenv's task_column")
         self.too_long = {split: fit.skipped for split, fit in zip(self.splits, fits, strict=True)}
-        self.longest_sequence = max(fit.longest for fit in fits)
+        self.longest_sequence = self._episode_tokens if self._player else max(fit.longest for fit in fits)
         self.tasks = train.tasks
         self.eval_tasks = self.splits["eval"].tasks if config.eval_data else []
 
@@ -75,24 +100,38 @@ class TrainEnv:
         self._host = host
         training = [self._connect_source(), self._set_up_algorithm()] if for_training else []
         try:
-            await gather([self._start_rewards(), *training])
+            await gather(
+                [self._start_rewards(), *([self._player.start()] if self._player else []), *training]
+            )
         except BaseException:
             await self.aclose()
             raise
 
     async def aclose(self) -> None:
         self._scorer.close()
+        if self._player:
+            await self._player.aclose()
         while self._clients:
             await self._clients.pop().aclose()
         with self._blaming_algorithm():
             await self.algorithm.aclose()
 
+    def identify(self, run: str, attempt: int) -> None:
+        """Say which start of which run the episodes belong to. Signed outcomes are bound to it."""
+        if self.secrlenv:
+            self.secrlenv.run = {"run": run, "attempt": attempt}
+
     def state(self) -> dict[str, Any]:
         """What a checkpoint must hold of this env, as JSON values. Called once a step has trained."""
-        return {}
+        with self._blaming_algorithm():
+            state = json.loads(json.dumps(self.algorithm.checkpoint_state(), allow_nan=False))
+        return {"algorithm": state, "of": self._algorithm_name} if state else {}
 
     def restore(self, state: dict[str, Any]) -> None:
-        """Called before `setup`, with what `state` returned."""
+        """Called before `setup`, with what `state` returned. A fork may have another algorithm."""
+        if state.get("of") == self._algorithm_name:
+            with self._blaming_algorithm():
+                self.algorithm.restore_state(deepcopy(state["algorithm"]))
 
     async def connect_teacher(self, config: FrozenConfig) -> ScoringClient:
         return await self._connect("teacher", config)
@@ -102,13 +141,15 @@ class TrainEnv:
 
     async def rollout(self, draw: Draw, policy: ScoringClient, steps_done: int) -> Group:
         task, sampling, loss = self.tasks[draw.task], self.sampling, self._run.loss
+        seeds = self._run.seed, self.name, draw.number
         first = Request(
-            self.encode(task), sampling.max_tokens, sampling.temperature, 0, sampling.top_k, sampling.top_p
+            () if self._player else self.encode(task),
+            *(sampling.max_tokens, sampling.temperature, 0, sampling.top_k, sampling.top_p),
         )
+        size = 1 if self._completion_key else self._run.group_size
+        requests = [replace(first, seed=derive_seed(*seeds, index)) for index in range(size)]
 
-        async def play(index: int) -> Episode:
-            request = replace(first, seed=derive_seed(self._run.seed, self.name, draw.number, index))
-            episode = self._episode(request, await self._complete(task, request, policy))
+        async def finished(episode: Episode) -> Episode:
             for sample in episode.samples:
                 # At age 0 the pull towards the sampler is nothing but rounding noise.
                 pulls = loss.kl_beta or (loss.kl_tau and self._run.max_policy_age)
@@ -117,11 +158,33 @@ class TrainEnv:
                 await self.algorithm.episode_finished(task, episode, policy)
             return episode
 
-        size = 1 if self._completion_key else self._run.group_size
-        group = Group(draw, task, await gather(map(play, range(size))))
+        async def one_turn(index: int) -> Episode:
+            completion = await self._complete(task, requests[index], policy)
+            return await finished(self._episode(index, requests[index], completion))
+
+        if not self._player:
+            group = Group(draw, task, await gather(map(one_turn, range(size))))
+        elif self._completion_key:
+            episode = recited(task, task.columns[self._completion_key], self.renderer)
+            group = Group(draw, task, [await finished(episode)])
+        else:
+            stage = Stage(
+                draw,
+                task,
+                "train",
+                steps_done + 1,
+                derive_seed(*seeds, "group"),
+                requests,
+                self._source or policy,
+                self.renderer,
+                self._episode_tokens,
+            )
+            group = await self._player.play(stage)
+            await gather(map(finished, group.episodes))
         await self._scorer.score("train", self._context(task, steps_done), group)
         for episode in group.episodes:
-            for sample in episode.samples if self.config.rewards and episode.reward is None else ():
+            is_left_out = episode.reward is None and (self.config.rewards or episode.ending == "failed")
+            for sample in episode.samples if is_left_out else ():
                 sample.weights.clear()
         with self._blaming_algorithm():
             await self.algorithm.group_finished(group)
@@ -130,8 +193,14 @@ class TrainEnv:
     def finish_batch(self, groups: Sequence[Group]) -> None:
         with self._blaming_algorithm():
             self.algorithm.batch_finished(groups)
-        if not self.uses_live_policy and any(set(s.weights) - {"ce"} for g in groups for s in g.samples):
+        samples = [sample for group in groups for sample in group.samples]
+        if not self.uses_live_policy and any(set(sample.weights) - {"ce"} for sample in samples):
             raise UserError(f"env {self.name!r} samples from a frozen source, so it can train only `ce`")
+        # An algorithm that was written for single turns may weigh every token, but a reply has no ratio.
+        for sample in samples if self._player else ():
+            for component in sample.weights.keys() - {"ce"}:
+                pairs = zip(sample.weights[component], sample.sampled, strict=True)
+                sample.weights[component] = [weight if is_own else 0.0 for weight, is_own in pairs]
 
     @cached_property
     def eval_basis(self) -> str:
@@ -140,27 +209,45 @@ class TrainEnv:
         return digest("evaluation", [self.splits["eval"].fingerprint(), settings])[:16]
 
     def eval_requests(self, index: int) -> list[Request]:
-        prompt, settings = self.encode(self.eval_tasks[index]), self._run.eval
-        seeds = [derive_seed(self._run.seed, self.name, "eval", index, n) for n in range(settings.samples)]
-        return [
-            Request(
-                prompt,
-                self._eval_max_tokens,
-                settings.temperature,
-                seed,
-                settings.top_k,
-                settings.top_p,
-                False,
-            )
-            for seed in seeds
-        ]
+        """The first requests of a task's episodes, where they can be known without playing."""
+        if self.config.environment:
+            return []
+        prompt, settings = self.encode(self.eval_tasks[index]), self._eval_settings(index)
+        if self._player:
+            return [turn_request(request, prompt, self._episode_tokens) for request in settings]
+        return [replace(request, prompt=prompt) for request in settings]
 
     async def eval_rollout(self, index: int, policy: Client, steps_done: int) -> Group:
-        task, requests = self.eval_tasks[index], self.eval_requests(index)
-        episodes = list(map(self._episode, requests, await gather(map(policy.generate, requests))))
-        group = Group(Draw(self.name, index, index), task, episodes)
+        task, draw = self.eval_tasks[index], Draw(self.name, index, index)
+        if self._player:
+            stage = Stage(
+                draw,
+                task,
+                "eval",
+                steps_done,
+                derive_seed(self._run.seed, self.name, "eval", index),
+                self._eval_settings(index),
+                policy,
+                self.renderer,
+                self._episode_tokens,
+            )
+            group = await self._player.play(stage)
+        else:
+            requests = self.eval_requests(index)
+            completions = await gather(map(policy.generate, requests))
+            group = Group(draw, task, list(map(self._episode, range(len(requests)), requests, completions)))
         await self._scorer.score("eval", self._context(task, steps_done), group)
+        if self.secrlenv:  # for what it raises; a FAILED sample has no score, which counts as the worst
+            self.filters[0](group)
         return group
+
+    def _eval_settings(self, index: int) -> list[Request]:
+        settings = self._run.eval
+        first = Request(
+            (), self._eval_max_tokens, settings.temperature, 0, settings.top_k, settings.top_p, False
+        )
+        seeds = [derive_seed(self._run.seed, self.name, "eval", index, n) for n in range(settings.samples)]
+        return [replace(first, seed=seed) for seed in seeds]
 
     async def _complete(self, task: Task, request: Request, policy: Client) -> Completion:
         if self._completion_key:
@@ -173,21 +260,19 @@ class TrainEnv:
         room = (self._model.context_length or 2**62) - len(request.prompt)
         return Completion(ids[:room], [], said.truncated or len(ids) > room)
 
-    def _episode(self, request: Request, completion: Completion) -> Episode:
-        """Text that the policy did not sample is learnt at temperature 1."""
-        temperature = request.temperature if completion.logprobs else 1.0
-        sample = Sample(request.prompt, completion.ids, completion.logprobs, temperature)
-        sample.policy_version, sample.kept = completion.policy_version, completion.kept
-        return Episode(
-            [sample] if completion.ids else [], self.renderer.decode(completion), completion.truncated
-        )
+    def _episode(self, index: int, request: Request, completion: Completion) -> Episode:
+        samples = [sample_of(request.prompt, completion, request.temperature)] if completion.ids else []
+        return Episode(samples, self.renderer.decode(completion), completion.truncated, index=index)
 
     def _extra_text(self, task: Task) -> str:
-        return (
-            str(task.columns[self._completion_key])
-            if self._completion_key
-            else self.algorithm.extra_text(task)
-        )
+        if not self._completion_key:
+            return self.algorithm.extra_text(task)
+        completion = task.columns[self._completion_key]
+        return json.dumps(completion, ensure_ascii=False, default=str) if self._player else str(completion)
+
+    @property
+    def _algorithm_name(self) -> str:
+        return type(self.algorithm).__name__
 
     def _context(self, task: Task, steps_done: int) -> Context:
         return Context(task, self.renderer.render(task.prompt), steps_done, self._run.steps)
@@ -203,6 +288,10 @@ class TrainEnv:
     async def _connect_source(self) -> None:
         if self.sampling.source:
             self._source = await self._connect("source", self.sampling.source)
+            if self._player and not self._source.shares_tokens:
+                raise UserError(
+                    f"env {self.name!r} has several turns, so its source needs the policy's tokenizer"
+                )
 
     async def _set_up_algorithm(self) -> None:
         with self._blaming_algorithm():
@@ -211,4 +300,14 @@ class TrainEnv:
     async def _start_rewards(self) -> None:
         await self._scorer.start(self.splits, lambda config: self._connect("judge", config))
         contexts = [self._context(task, 0) for task in self.tasks[:4]]
-        self.trials = await try_rewards(self._scorer.rewards, contexts, self.renderer, self._run.group_size)
+        self.trials = await try_rewards(
+            self._scorer.rewards, contexts, self.renderer, self._run.group_size, bool(self._player)
+        )
+
+
+def _player_for(config: EnvConfig) -> Player | None:
+    if isinstance(config.environment, SecRLEnvConfig):
+        return SecRLEnvPlayer(config, config.environment)
+    if isinstance(config.environment, VerifiersConfig):
+        return VerifiersPlayer(config, config.environment)
+    return HostedPlayer(config) if config.is_multi_turn else None

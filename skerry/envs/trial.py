@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pydantic import BaseModel
 
 from skerry.concurrency import gather
-from skerry.episodes import Episode, Sample
+from skerry.episodes import Episode, Sample, as_messages
 from skerry.errors import UserError
 from skerry.model.renderer import Renderer
 from skerry.rewards.calling import Reply
@@ -23,7 +23,7 @@ class Trial(BaseModel):
 
 
 async def try_rewards(
-    rewards: Sequence[Reward], contexts: Sequence[Context], renderer: Renderer, size: int
+    rewards: Sequence[Reward], contexts: Sequence[Context], renderer: Renderer, size: int, is_multi_turn: bool
 ) -> list[Trial]:
     groups = [[_TEXTS[index % len(_TEXTS)] for index in range(size)], *([text] * size for text in _TEXTS)]
 
@@ -32,7 +32,11 @@ async def try_rewards(
             Episode([Sample((), renderer.encode_reply(t, closed=True), [], 1.0)], t, False)
             for t in groups[number]
         ]
-        return await reward.call("train", contexts[number % len(contexts)], episodes)
+        context = contexts[number % len(contexts)]
+        for episode in episodes if is_multi_turn else ():
+            episode.opening = as_messages(context.task.prompt)
+            episode.messages = [{"role": "assistant", "content": episode.text}]
+        return await reward.call("train", context, episodes)
 
     async def try_one(reward: Reward) -> Trial:
         name, replies = reward.config.name, [await call(reward, 0)]

@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Any, Self
 
 from skerry.config.env import RendererConfig
-from skerry.episodes import Completion, Messages
+from skerry.episodes import Completion, Messages, as_messages
 from skerry.errors import UserError, describe
 from skerry.model.marked_text import MarkedText
 from skerry.model.source import ModelSource
@@ -50,7 +50,7 @@ class Renderer:
 
     def messages(self, prompt: str | Messages, preface: str | None = None) -> Messages:
         """The prompt as a conversation, with `preface` added to its system message."""
-        messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+        messages = as_messages(prompt)
         has_system = messages[0]["role"] == "system"
         system = messages[0] if has_system else {"role": "system", "content": self._system_prompt}
         content = "\n\n".join(filter(None, [system["content"], preface]))

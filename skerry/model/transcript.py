@@ -2,12 +2,12 @@
 
 import re
 from bisect import bisect_left
-from os.path import commonprefix
 from typing import NamedTuple
 
 from skerry.episodes import Completion, Messages
 from skerry.model.marked_text import EDGE, as_body, mark
 from skerry.model.renderer import Renderer
+from skerry.model.tree import shared_length
 
 _END_OF_TURN = re.compile(f"{EDGE}#(\\d+){EDGE}")
 
@@ -77,7 +77,7 @@ class Transcript:
     def _split_off(self, turn: _Turn, text: str) -> tuple[str, list[int]]:
         """`text` ends with what the template has left of a turn. Returns the rest, and that end's ids."""
         completion = turn.completion
-        surviving = len(commonprefix([text[::-1], turn.text[::-1]]))
+        surviving = shared_length(text[::-1], turn.text[::-1])
         if surviving >= len(turn.text.lstrip()):
             return text[: len(text) - surviving], completion.ids
 

@@ -8,7 +8,7 @@ import numpy as np
 Ids = tuple[int, ...]
 
 
-def shared_length(first: Ids, second: Ids) -> int:
+def shared_length(first: Sequence[object], second: Sequence[object]) -> int:
     pairs = enumerate(zip(first, second, strict=False))
     return next((index for index, (a, b) in pairs if a != b), min(len(first), len(second)))
 

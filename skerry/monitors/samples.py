@@ -1,7 +1,10 @@
 """The samples that monitors show."""
 
+import json
 from collections.abc import Sequence
 from typing import Any, TypeVar
+
+from skerry.episodes import readable
 
 T = TypeVar("T")
 
@@ -17,8 +20,21 @@ def sample_items(items: Sequence[T], count: int) -> list[T]:
 def sample_table(episodes: Sequence[dict[str, Any]]) -> dict[str, Any] | None:
     rows = [
         {column: row[column] for column in _COLUMNS}
+        | _conversation(row)
         | {f"{kind}/{name}": v for kind in ("scores", "errors", "extras") for name, v in row[kind].items()}
         for row in episodes
     ]
     columns = list(dict.fromkeys(column for row in rows for column in row))
     return {"columns": columns, "data": [[row.get(c) for c in columns] for row in rows]} if rows else None
+
+
+def _conversation(row: dict[str, Any]) -> dict[str, Any]:
+    """Nothing for a single turn, nor for a row that was written before there were others."""
+    if not row.get("messages"):
+        return {}
+    shown = {
+        column: row[column]
+        for column in ("draw", "index", "agent", "turns", "ending")
+        if row[column] is not None
+    }
+    return {"conversation": readable(json.loads(row["messages"])), **shown}

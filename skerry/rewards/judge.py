@@ -11,7 +11,7 @@ from skerry.config.schema import RewardConfig
 from skerry.config.section import Section
 from skerry.data.columns import column_key
 from skerry.data.tasks import fill_template, template_fields
-from skerry.episodes import Messages, Request, Said
+from skerry.episodes import Messages, Request, Said, readable
 from skerry.errors import Refused, UserError
 from skerry.rewards.calling import Reply, Signature
 from skerry.rewards.text import text_of
@@ -71,9 +71,13 @@ class Judge:
 
     async def _ask(self, keywords: dict[str, Any], index: int) -> Said:
         prompt = keywords["prompts"][index]
+        completion = keywords["completions"][index]
+        is_conversation = isinstance(completion, list) and (
+            len(completion) != 1 or "tool_calls" in completion[0]
+        )
         values = {column: keywords[column][index] for column in self._columns} | {
             "prompt": prompt if isinstance(prompt, str) else json.dumps(prompt, ensure_ascii=False),
-            "completion": text_of(keywords["completions"][index]),
+            "completion": readable(completion) if is_conversation else text_of(completion),
             "max_score": f"{self._arguments.max_score:g}",
         }
         question = [{"role": "user", "content": fill_template(self._arguments.prompt, values)}]

@@ -8,12 +8,12 @@ from typing import Any
 from skerry.config.schema import RewardConfig
 from skerry.data.columns import column_key
 from skerry.data.task_set import TaskSet
-from skerry.episodes import Episode, Task
+from skerry.episodes import Episode, Messages, Task
 from skerry.errors import UserError
 from skerry.rewards.calling import Signature
 
 _TRL_KEYWORDS = {"prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra"}
-_ON_REQUEST = {"truncated", "rendered_prompts"}  # only for functions that name them
+_ON_REQUEST = {"truncated", "rendered_prompts", "agents"}  # only for functions that name them
 
 
 @dataclass(frozen=True)
@@ -53,6 +53,8 @@ class Keywords:
         for keyword in [*config.args, *config.columns]:
             if keyword not in signature.named and (built_in or not signature.takes_any):
                 raise UserError(f"{reward} takes no keyword {keyword!r}")
+        if config.function == "remote_grader":  # a row must not be able to redirect the key
+            self._columns = {k: v for k, v in self._columns.items() if k not in signature.named}
         if built_in and "answer" in signature.required and "answer" not in config.args:
             tasks.require_values(self._columns["answer"], reward)
         for keyword in signature.required if config.judge else ():
@@ -61,13 +63,21 @@ class Keywords:
 
     def build(self, context: Context, episodes: Sequence[Episode]) -> dict[str, Any]:
         task, count = context.task, len(episodes)
-        is_chat = not isinstance(task.prompt, str)
+
+        def completion(episode: Episode) -> str | Messages:
+            if episode.opening is not None:
+                return episode.messages
+            return (
+                episode.text
+                if isinstance(task.prompt, str)
+                else [{"role": "assistant", "content": episode.text}]
+            )
+
         values: dict[str, Any] = {
-            "prompts": [task.prompt] * count,
-            "completions": [
-                [{"role": "assistant", "content": e.text}] if is_chat else e.text for e in episodes
-            ],
-            "completion_ids": [[i for sample in e.samples for i in sample.completion] for e in episodes],
+            "prompts": [task.prompt if e.opening is None else e.opening for e in episodes],
+            "completions": list(map(completion, episodes)),
+            "completion_ids": [episode.sampled_ids for episode in episodes],
+            "agents": [episode.agent for episode in episodes],
             "trainer_state": SimpleNamespace(global_step=context.steps_done, max_steps=context.max_steps),
             "truncated": [episode.truncated for episode in episodes],
             "rendered_prompts": [context.rendered_prompt] * count,

@@ -3,20 +3,14 @@
 import asyncio
 import copy
 import inspect
-import os
-import pickle
-import socket
 import sys
 from collections.abc import Sequence
 from typing import Any, Protocol
 
 from skerry.errors import UserError
-from skerry.processes import Child, python_command
 from skerry.rewards.calling import Reply, RewardFunction, Signature, with_scores
-from skerry.rewards.worker import HEADER_BYTES, frame
+from skerry.rewards.channel import IMPORT_SECONDS, DriverEnd, start_worker
 from skerry.user_code import source_hash
-
-_IMPORT_SECONDS = 600
 
 
 class Pool(Protocol):
@@ -48,38 +42,21 @@ class InProcess:
 
 class _Worker:
     def __init__(self) -> None:
-        self._socket, theirs = socket.socketpair()
-        self._socket.setblocking(False)
-        with theirs:
-            # What a reward prints goes to stderr, so that `--json` output stays JSON.
-            self.child = Child(
-                python_command("skerry.rewards.worker", theirs.fileno()),
-                pass_fds=[theirs.fileno()],
-                stdout=2,
-                env=os.environ | {"PYTHONUNBUFFERED": "1", "PYTHONHASHSEED": "0"},
-            )
+        self.child, connection = start_worker("skerry.rewards.worker")
+        self._end = DriverEnd(connection)
 
     async def ask(self, message: Any, timeout: float) -> Any:
         """The answer. A worker that does not give it, for whatever reason, is killed."""
         try:
             async with asyncio.timeout(timeout):
-                await asyncio.get_running_loop().sock_sendall(self._socket, frame(message))
-                return pickle.loads(await self._read(int.from_bytes(await self._read(HEADER_BYTES))))
+                return await self._end.ask(message)
         except BaseException:
             self.close()
             raise
 
-    async def _read(self, size: int) -> bytearray:
-        data = bytearray()
-        while len(data) < size:
-            if not (part := await asyncio.get_running_loop().sock_recv(self._socket, size - len(data))):
-                raise ConnectionResetError
-            data += part
-        return data
-
     def close(self) -> None:
         self.child.stop()
-        self._socket.close()
+        self._end.socket.close()
 
 
 class WorkerPool:
@@ -124,7 +101,7 @@ class WorkerPool:
             raise UserError(f"the source of {names} changed during the run, and a new worker would load it")
         worker = _Worker()
         try:
-            answer = await worker.ask((sys.path, self._references), _IMPORT_SECONDS)
+            answer = await worker.ask((sys.path, self._references), IMPORT_SECONDS)
         except (TimeoutError, ConnectionError):
             raise UserError(f"importing {names} hung or crashed the reward worker") from None
         if isinstance(answer, str):

@@ -11,7 +11,7 @@ from skerry.concurrency import gather
 from skerry.config.inference import FrozenConfig
 from skerry.config.schema import RewardConfig
 from skerry.data.task_set import TaskSet
-from skerry.episodes import Episode, Group
+from skerry.episodes import ENVIRONMENT, Episode, Group
 from skerry.errors import UserError
 from skerry.rewards.calling import Reply
 from skerry.rewards.judge import Chat, Judge
@@ -33,7 +33,8 @@ class Reward:
 
     async def score(self, split: str, context: Context, group: Group) -> None:
         """Fill in each episode's score or error under this reward's name."""
-        episodes = group.episodes
+        if not (episodes := [episode for episode in group.episodes if episode.ending != "failed"]):
+            return
         results = [(episodes, await self.call(split, context, episodes))]
         if results[0][1].error and len(episodes) > 1:
             # Find the culprits alone, then score the rest together if possible, as a reward may compare them.
@@ -77,9 +78,12 @@ class Reward:
 
 
 class Scorer:
-    def __init__(self, configs: Sequence[RewardConfig], workers: int | None) -> None:
+    def __init__(
+        self, configs: Sequence[RewardConfig], workers: int | None, on_error: float | None = None
+    ) -> None:
+        """`on_error` is the reward of an episode whose environment failed."""
         self.rewards: list[Reward] = []
-        self._configs = configs
+        self._configs, self._on_error = configs, on_error
         self._workers = min(8, max(2, os.cpu_count() or 1)) if workers is None else workers
         self._pools: list[Pool] = []
 
@@ -116,7 +120,10 @@ class Scorer:
             episode.reward = self._total(episode)
 
     def _total(self, episode: Episode) -> float | None:
-        parts = []
+        if episode.ending == "failed":
+            return self._on_error
+        has_own = all(config.name != ENVIRONMENT for config in self._configs)
+        parts = [own] if has_own and (own := episode.scores.get(ENVIRONMENT)) is not None else []
         for config in self._configs:
             score = episode.scores.get(config.name)
             if config.name in episode.errors:

@@ -11,7 +11,15 @@ Completions = Sequence[str | Messages]
 
 
 def text_of(completion: str | Messages) -> str:
-    return completion if isinstance(completion, str) else completion[-1]["content"]
+    """What the model said last. A conversation may end with a tool's reply, which must not pass for that."""
+    if isinstance(completion, str):
+        return completion
+    said = (
+        message["content"]
+        for message in reversed(completion)
+        if message.get("role", "assistant") == "assistant"
+    )
+    return next(said, "")
 
 
 def exact_match(completions: Completions, answer: Sequence[Any], **_: Any) -> list[float]:

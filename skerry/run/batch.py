@@ -5,8 +5,9 @@ from dataclasses import replace
 
 from skerry.config.schema import Config
 from skerry.envs.filters import Filter, Verdict
+from skerry.envs.metrics import first_error
+from skerry.envs.terminal import RetriesUsedUp
 from skerry.episodes import Draw, Group
-from skerry.errors import UserError
 from skerry.run.draws import Drawer
 
 
@@ -19,6 +20,7 @@ class Batch:
         self.kept: list[Group] = []
         # A skipped group stays in the loss's denominator, so that skipping it changes no gradient.
         self.counted: list[Group] = []
+        self.counters: dict[str, float] = {}
         self._config, self._drawer, self._filters = config, drawer, filters
         self._refills = 3 * config.groups_per_step if config.refill_slots is None else config.refill_slots
         self._retries = config.retry_slots
@@ -34,12 +36,17 @@ class Batch:
                 self.counted.append(group)
             elif verdict == "retry":
                 if not self._retries:
-                    raise UserError(
+                    raise RetriesUsedUp(
                         f"filter {group.rejected_by!r} asked for more retries in one step than "
                         f"retry_slots = {self._config.retry_slots}"
+                        + (
+                            f"; in the last, {error}"
+                            if group.ledger and (error := first_error(group.episodes))
+                            else ""
+                        )
                     )
                 self._retries -= 1
-                self.pending.append(replace(draw, retry=draw.retry + 1))
+                self.pending.append(replace(draw, retry=draw.retry + 1, ledger=group.ledger))
             elif (verdict == "replace" or self._config.refill) and self._refills:
                 self._refills -= 1
                 self.pending.append(self._drawer.draw(draw.env))

@@ -7,7 +7,8 @@ from statistics import fmean
 
 from pydantic import BaseModel
 
-from skerry.envs.metrics import first_error, why_unscored
+from skerry.config.environments import GROUP_CHECK
+from skerry.envs.metrics import culprit, first_error, why_unscored
 from skerry.episodes import Episode, Group
 from skerry.errors import UserError
 
@@ -30,6 +31,8 @@ class Health(BaseModel):
     warned_of_truncation: bool = False
 
     def after_rollouts(self, groups: Sequence[Group]) -> "Health":
+        # An outage whose group was played again has hidden nothing from the reward.
+        groups = [group for group in groups if group.rejected_by != GROUP_CHECK]
         episodes = [episode for group in groups for episode in group.episodes]
         judged = [episode for episode in episodes if episode.scores or episode.errors]
         if judged and not self.failures and all(s is None for e in judged for s in e.scores.values()):
@@ -68,7 +71,7 @@ class Health(BaseModel):
         for env, episodes in by_env.items():
             for name, count in Counter(name for episode in episodes for name in episode.errors).items():
                 error = next(episode.errors[name] for episode in episodes if name in episode.errors)
-                logger.warning("On %d of %d samples, reward %r %s", count, len(episodes), name, error)
+                logger.warning("On %d of %d samples, %s %s", count, len(episodes), culprit(name), error)
             failed, total = map(sum, zip(*(step.get(env, (0, 0)) for step in self.failures), strict=True))
             if lost[env] and len(self.failures) == FAILURE_STEPS and failed > FAILURE_SHARE * total:
                 raise UserError(

@@ -1,9 +1,11 @@
 """Keeping rollouts in flight: the present step's, and as many steps' ahead as the policy's age allows."""
 
 import asyncio
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
-from skerry.concurrency import gather
+from skerry.concurrency import cancel
+from skerry.envs.terminal import TerminalError
+from skerry.envs.winding_up import counters, wind_up
 from skerry.episodes import Draw, Group, ScoringClient
 from skerry.run.batch import Batch
 from skerry.run.draws import Cursor, Drawer
@@ -27,6 +29,10 @@ class Rollouts:
     def begin(self, step: int) -> None:
         config = self._plan.config
         size, self._step = config.groups_per_step, step
+        self._first_error: Exception | None = None
+        for env in self._plan.envs.values():
+            if env.secrlenv:
+                env.secrlenv.begin_step()
         self._lead = size * min(config.max_policy_age, config.steps - step)
         draws = self.ahead + [self.drawer.draw() for _ in range(size + self._lead - len(self.ahead))]
         filters = {name: env.filters for name, env in self._plan.envs.items()}
@@ -38,22 +44,62 @@ class Rollouts:
         ahead = {draw: self._step + 1 + index // size for index, draw in enumerate(self.ahead[: self._lead])}
         for draw, step in (dict.fromkeys(self.batch.pending, self._step) | ahead).items():
             if draw not in self._running:
-                task = asyncio.create_task(self._plan.envs[draw.env].rollout(draw, policy, step - 1))
+                self._running[draw] = asyncio.create_task(self._play(draw, policy, step))
                 # Its error is raised when its turn comes; if that never does, asyncio should not print it.
-                task.add_done_callback(lambda done: done.cancelled() or done.exception())
-                self._running[draw] = task
-        draws = [draw for draw in self.batch.pending if draw.env == env]
+                self._running[draw].add_done_callback(lambda done: done.cancelled() or done.exception())
+        tasks = {draw: self._running[draw] for draw in self.batch.pending if draw.env == env}
         try:
-            return await gather(self._running[draw] for draw in draws)
-        except BaseException:
-            for draw in draws:
-                del self._running[draw]
-            raise
+            await self._until_done_or_terminal(tasks.values())
+            return [task.result() for task in tasks.values()]
+        except OSError:
+            if not self._first_error:  # it may pass, and the task's retry then plays this env's groups anew
+                await cancel(self._running.pop(draw) for draw in tasks)
+                raise
+            first: BaseException = self._first_error
+        except (Exception, asyncio.CancelledError) as error:
+            first = error if isinstance(error, asyncio.CancelledError) else self._first_error or error
+        raise await self._wind_up(first)
 
     def filter(self) -> None:
-        batch = self.batch
-        batch.admit({draw: self._running.pop(draw).result() for draw in batch.pending})
+        batch, envs = self.batch, self._plan.envs
+        try:
+            batch.admit({draw: self._running.pop(draw).result() for draw in batch.pending})
+        except TerminalError:
+            draw = batch.groups[-1].draw
+            if secrlenv := envs[draw.env].secrlenv:
+                secrlenv.count_untrainable(draw)
+            raise
         if not batch.pending:
+            batch.counters = counters(envs.values())
             self.drawer.observe(batch.groups)
-            for name, env in self._plan.envs.items():
+            for name, env in envs.items():
                 env.finish_batch([group for group in batch.counted if group.draw.env == name])
+
+    async def filter_or_wind_up(self) -> None:
+        try:
+            return self.filter()
+        except Exception as error:
+            first = error
+        raise await self._wind_up(first)
+
+    async def _play(self, draw: Draw, policy: ScoringClient, step: int) -> Group:
+        try:
+            return await self._plan.envs[draw.env].rollout(draw, policy, step - 1)
+        except Exception as error:
+            if step == self._step and not isinstance(error, OSError):
+                self._first_error = self._first_error or error
+            raise
+
+    async def _until_done_or_terminal(self, tasks: Collection[asyncio.Task[Group]]) -> None:
+        """An error in another env's groups ends the step too, so it does not wait for this env's."""
+        watched = {self._running[draw] for draw in self.batch.pending}
+        while not self._first_error and not all(task.done() for task in tasks):
+            done, watched = await asyncio.wait(watched, return_when=asyncio.FIRST_COMPLETED)
+            for task in done.intersection(tasks):
+                task.result()
+        if self._first_error:
+            raise self._first_error
+
+    async def _wind_up(self, error: BaseException) -> BaseException:
+        tasks, self._running = list(self._running.values()), {}
+        return await wind_up(error, tasks, self._plan.envs.values())

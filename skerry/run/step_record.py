@@ -1,6 +1,7 @@
 """Summing a step up."""
 
 from collections import Counter
+from itertools import chain, compress
 from statistics import fmean
 
 from skerry.envs.metrics import group_metrics
@@ -13,10 +14,11 @@ def step_record(step: int, batch: Batch, update: Update, timings: dict[str, floa
     groups = batch.groups
     samples = [sample for group in groups for sample in group.samples]
     rewards = [reward for group in groups for _, reward in group.scored]
-    metrics = update.metrics | timings | {"groups/kept": len(batch.kept)}
-    if logprobs := [value for sample in samples for value in sample.sampler_logprobs]:
+    metrics = update.metrics | timings | batch.counters | {"groups/kept": len(batch.kept)}
+    if logprobs := [value for s in samples for value in compress(s.sampler_logprobs, s.sampled)]:
         metrics["entropy"] = -fmean(logprobs)
-    if pairs := [p for s in samples for p in zip(s.sampler_logprobs, s.ref_logprobs or (), strict=False)]:
+    both = [compress(zip(s.sampler_logprobs, s.ref_logprobs or (), strict=False), s.sampled) for s in samples]
+    if pairs := list(chain(*both)):
         metrics["ref_kl"] = fmean(ours - theirs for ours, theirs in pairs)
     metrics |= Counter(f"groups/{group.rejected_by}" for group in groups if group.rejected_by)
     for env in dict.fromkeys(group.draw.env for group in groups):
@@ -26,7 +28,7 @@ def step_record(step: int, batch: Batch, update: Update, timings: dict[str, floa
         step=step,
         reward=fmean(rewards) if rewards else None,
         seconds=sum(timings.values()),
-        completion_tokens=sum(len(sample.completion) for sample in samples),
+        completion_tokens=sum(sum(sample.sampled) for sample in samples),
         mismatch_kl=update.mismatch_kl,
         policy_version=update.version,
         metrics=metrics,

@@ -1,0 +1,1 @@
+"""SecRLEnv: episodes at a remote service, whose rewards count only with the grader's signature."""
