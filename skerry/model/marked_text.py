@@ -1,6 +1,6 @@
 """Text that remembers, through a chat template, which of its parts the template did not write.
 
-A mark is a label between two private-use characters. `hide` turns that character into a mark as well, so no
+A mark is a label between two private-use characters. `hide` turns the opening one into a mark as well, so no
 message can forge one.
 """
 
@@ -9,11 +9,12 @@ from typing import Any
 
 from skerry.episodes import TEMPLATE
 
-EDGE = "\U0010fffd"
+OPEN, CLOSE = "\U0010fffd", "\U0010fffc"
+_MARK = re.compile(f"{OPEN}([@#]?\\w+){CLOSE}")
 
 
 def mark(label: str) -> str:
-    return f"{EDGE}{label}{EDGE}"
+    return f"{OPEN}{label}{CLOSE}"
 
 
 def as_body(text: str, role: str) -> str:
@@ -26,9 +27,9 @@ class MarkedText:
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer
         self.special_ids = {t.content: i for i, t in tokenizer.added_tokens_decoder.items() if t.special}
-        self._spellings = sorted([*self.special_ids, EDGE], key=len, reverse=True)
+        self._spellings = sorted([*self.special_ids, OPEN], key=len, reverse=True)
         self._spelling = re.compile("|".join(map(re.escape, self._spellings)))
-        special = [re.escape(spelling) for spelling in self._spellings if spelling != EDGE]
+        special = [re.escape(spelling) for spelling in self._spellings if spelling != OPEN]
         self._special = re.compile(f"({'|'.join(special) or '(?!)'})")
 
     def hide(self, value: Any) -> Any:
@@ -46,7 +47,7 @@ class MarkedText:
         pieces, origin = self._special.split(text), TEMPLATE
         for special, following in zip(["", *pieces[1::2]], pieces[::2], strict=True):
             plain, by_character = "", []
-            for place, part in enumerate(following.split(EDGE)):
+            for place, part in enumerate(_MARK.split(following)):
                 if place % 2 and part.startswith("@"):
                     origin = part[1:]
                     continue

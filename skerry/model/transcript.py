@@ -5,11 +5,11 @@ from bisect import bisect_left
 from typing import NamedTuple
 
 from skerry.episodes import Completion, Messages
-from skerry.model.marked_text import EDGE, as_body, mark
+from skerry.model.marked_text import CLOSE, OPEN, as_body, mark
 from skerry.model.renderer import Renderer
 from skerry.model.tree import shared_length
 
-_END_OF_TURN = re.compile(f"{EDGE}#(\\d+){EDGE}")
+_END_OF_TURN = re.compile(f"{OPEN}#(\\d+){CLOSE}")
 
 
 class Prompt(NamedTuple):
