@@ -34,6 +34,8 @@ def open_run(
         stack.callback(lambda: runtime.wait(run.aclose()))
         attempt = Attempt(number=previous.number + 1 if previous else 1, flow_run_id=flow_run_id)
         store.write_attempt(attempt)
+        for env in plan.envs.values():
+            env.identify(store.require_info().id, attempt.number)
         try:
             if previous and previous.flow_run_id and previous.flow_run_id != flow_run_id:
                 on_dead_flow_run(previous.flow_run_id)
