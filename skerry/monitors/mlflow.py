@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from skerry.config.schema import Config
+from skerry.envs.terminal import TerminalError
 from skerry.errors import UserError, describe
 from skerry.home import home_folder, migrating
 from skerry.monitors.samples import sample_items, sample_table
@@ -92,10 +93,15 @@ class MlflowMonitor:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+    def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, _: object) -> None:
         if not self._thread.is_alive():
             return
         status = "FINISHED" if kind is None else "FAILED" if issubclass(kind, Exception) else "KILLED"
+        if isinstance(error, TerminalError):  # the step that failed has counters, but no record
+            for name, value in error.counters.items():
+                self._put(
+                    lambda n=name, v=value: self._client.log_metric(self._run_id, n, v, step=error.step)
+                )
         self._put(lambda: self._client.set_terminated(self._run_id, status))
         self._jobs.put(None)
         self._closing.set()
