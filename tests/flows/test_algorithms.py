@@ -100,7 +100,10 @@ def test_a_slip_is_named(overrides, message):
         train(*overrides)
 
 
-@pytest.mark.parametrize("recipe", sorted({p.stem for p in RECIPES.glob("*.toml")} - {"gsm8k", "lora-7b"}))
+# Those on the quickstart's words. test_agents.py and test_other_libraries.py have the rest.
+@pytest.mark.parametrize(
+    "recipe", sorted(p.stem for p in RECIPES.glob("*.toml") if "words-train" in p.read_text())
+)
 def test_each_small_recipe_trains(recipe, model):
     shutil.copytree(model, "runs/quickstart/model")
     status = skerry.train(recipe, {"model": model, "steps": 1, "name": "tried", "envs.0.eval_data": None})
