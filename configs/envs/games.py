@@ -1,4 +1,4 @@
-"""The recipes' environments: one for a single agent, one for two who take turns, one for a proposer and solvers."""
+"""The recipes' environments: for one agent, for two who take turns, and for a proposer and solvers."""
 
 import random
 import re
@@ -15,7 +15,7 @@ def _number(message: Message) -> int | None:
 
 
 class Guess:
-    """Find a number, with "higher" and "lower" for help. The episodes of a group share `seed`, and so the number."""
+    """Find a number from "higher" and "lower". A group's episodes share `seed`, and so the number."""
 
     def reset(self, task: Task, seed: int) -> str | Messages:
         self._secret = random.Random(seed).randint(1, task.columns["highest"])

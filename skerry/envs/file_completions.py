@@ -39,7 +39,7 @@ def take_completions(tasks: TaskSet, column: str) -> None:
 
 
 def take_conversations(tasks: TaskSet, column: str, renderer: Renderer) -> None:
-    """Leave each task's completion in `column`, as messages. By default: from the prompt's first answer on."""
+    """Leave each task's completion in `column`, as messages. By default: the prompt from its first answer."""
     key = column_key(column)
     tasks.columns.setdefault(key, column)
     for index, task in enumerate(tasks.tasks):

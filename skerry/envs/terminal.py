@@ -14,9 +14,9 @@ CANCELLED_DRAIN_SECONDS = 20
 class TerminalError(UserError):
     """Never retried and never scored. Its text holds nothing that a service or a model wrote."""
 
-    def __init__(self, message: str, counters: dict[str, float] | None = None) -> None:
+    def __init__(self, message: str, step: int = 0, counters: dict[str, float] | None = None) -> None:
         super().__init__(message)
-        self.counters = counters or {}
+        self.step, self.counters = step, counters or {}
 
 
 class RetriesUsedUp(TerminalError):

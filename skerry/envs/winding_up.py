@@ -20,7 +20,7 @@ def counters(envs: Iterable[TrainEnv]) -> dict[str, float]:
 
 
 async def wind_up(
-    error: BaseException, tasks: Collection[asyncio.Future[Any]], envs: Collection[TrainEnv]
+    error: BaseException, tasks: Collection[asyncio.Future[Any]], envs: Collection[TrainEnv], step: int
 ) -> BaseException:
     """Returns what to raise. Raise it outside any `except`, which would chain the original to it."""
     players = [env.secrlenv for env in envs if env.secrlenv]
@@ -41,4 +41,4 @@ async def wind_up(
     counted = counters(envs)
     text = str(error) + (f". Clean-up failed: {' and '.join(remarks)}" if remarks else "")
     figures = ", ".join(f"{name} {value:g}" for name, value in counted.items())
-    return type(error)(text + (f" ({figures})" if figures else ""), counted)
+    return type(error)(text + (f" ({figures})" if figures else ""), step, counted)

@@ -102,4 +102,4 @@ class Rollouts:
 
     async def _wind_up(self, error: BaseException) -> BaseException:
         tasks, self._running = list(self._running.values()), {}
-        return await wind_up(error, tasks, self._plan.envs.values())
+        return await wind_up(error, tasks, self._plan.envs.values(), self._step)

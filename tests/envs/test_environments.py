@@ -17,7 +17,7 @@ class Game:
     def __init__(self, step="('Go on.', 0.25, False)"):
         self.source = step
     async def reset(self, task, seed):
-        return [{"role": "system", "content": f"{seed} {random.random()}"}, {"role": "user", "content": task.prompt}]
+        return {"role": "user", "content": f"{seed} {random.random()} {task.prompt}"}
     def step(self, message):
         return eval(self.source)
     async def close(self):
@@ -53,7 +53,7 @@ def test_step_rewards_add_up_and_add_to_the_functions(project):
 
 def test_a_group_shares_its_seed_and_each_episode_draws_its_own_numbers_reproducibly(project):
     first, again = (
-        [e.opening[0]["content"].split() for e in play(game(), Script("")).episodes] for _ in "12"
+        [e.opening[0]["content"].split()[:2] for e in play(game(), Script("")).episodes] for _ in "12"
     )
     assert first == again and [len(set(column)) for column in zip(*first, strict=True)] == [1, 4]
 

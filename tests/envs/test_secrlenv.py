@@ -27,7 +27,7 @@ SOLVER = Script(
 
 
 class Service(ReferenceService):
-    """The reference service with a log, and a `fault(action, assignment, honest)` that may answer in its place."""
+    """The reference service with a log, and a `fault(action, assignment, honest)` that may answer for it."""
 
     def __init__(self):
         super().__init__(KEY)

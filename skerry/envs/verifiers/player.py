@@ -1,4 +1,4 @@
-"""Letting verifiers run its own episodes, on its subprocess runtime, while the policy's turns are recorded."""
+"""Letting verifiers run its own episodes on its subprocess runtime, and recording the policy's turns."""
 
 import asyncio
 import math
