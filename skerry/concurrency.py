@@ -26,9 +26,12 @@ async def cancel(tasks: Iterable[asyncio.Future[T]]) -> None:
 
 async def finish(clean_up: Awaitable[None]) -> None:
     """See it through, even if the caller is cancelled meanwhile. The cancellation follows."""
-    task = asyncio.ensure_future(clean_up)
-    try:
-        await asyncio.shield(task)
-    except asyncio.CancelledError:
-        await asyncio.wait([task])
-        raise
+    task, cancellation = asyncio.ensure_future(clean_up), None
+    while not task.done():
+        try:
+            await asyncio.wait([task])
+        except asyncio.CancelledError as error:
+            cancellation = error
+    task.result()
+    if cancellation:
+        raise cancellation

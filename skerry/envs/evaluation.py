@@ -74,7 +74,7 @@ async def _play(env: TrainEnv, client: Client, step: int, limit: int | None) -> 
         return await asyncio.gather(*tasks)
     except (Exception, asyncio.CancelledError) as error:
         first = error
-    raise await wind_up(first, tasks, [env], step)
+    raise await wind_up(first, tasks, [env], step=None)
 
 
 def _standard_error(by_task: list[float]) -> float | None:

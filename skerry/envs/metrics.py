@@ -30,7 +30,7 @@ def group_metrics(groups: Sequence[Group]) -> dict[str, float]:
             if episode.agent and episode.reward is not None:
                 values[f"agents/{episode.role}/reward"].append(episode.reward)
             values["reward"] += [episode.reward] if episode.reward is not None else []
-            for name in episode.scores | episode.errors:
+            for name in {*episode.scores, *episode.errors, *[ENVIRONMENT] * (episode.opening is not None)}:
                 score = episode.scores.get(name)
                 values[f"rewards/{name}"] += [score] if score is not None else []
                 values[f"errors/{name}"].append(name in episode.errors)

@@ -20,9 +20,12 @@ def counters(envs: Iterable[TrainEnv]) -> dict[str, float]:
 
 
 async def wind_up(
-    error: BaseException, tasks: Collection[asyncio.Future[Any]], envs: Collection[TrainEnv], step: int
+    error: BaseException, tasks: Collection[asyncio.Future[Any]], envs: Collection[TrainEnv], step: int | None
 ) -> BaseException:
-    """Returns what to raise. Raise it outside any `except`, which would chain the original to it."""
+    """Returns what to raise. Raise it outside any `except`, which would chain the original to it.
+
+    `step` is None for an evaluation, which has no counters.
+    """
     players = [env.secrlenv for env in envs if env.secrlenv]
     closers = [player.close_episodes for player in players]
     is_cancelled = isinstance(error, asyncio.CancelledError)
@@ -38,7 +41,7 @@ async def wind_up(
         if remarks:
             logger.warning("Clean-up failed: %s.", " and ".join(remarks))
         return error
-    counted = counters(envs)
+    counted = counters(envs) if step else {}
     text = str(error) + (f". Clean-up failed: {' and '.join(remarks)}" if remarks else "")
     figures = ", ".join(f"{name} {value:g}" for name, value in counted.items())
-    return type(error)(text + (f" ({figures})" if figures else ""), step, counted)
+    return type(error)(text + (f" ({figures})" if figures else ""), step or 0, counted)

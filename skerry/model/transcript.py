@@ -33,6 +33,7 @@ class Transcript:
         self._renderer, self._marked = renderer, renderer.marked
         self._messages: Messages = self._marked.hide(renderer.messages(opening))
         self._turns: list[_Turn] = []
+        self._new_roles: set[str] = set()  # of the replies since the latest turn
         self._ids = renderer.encode(opening)
         self._text = renderer.render_marked(self._messages)
         self._prompt: Prompt | None = Prompt(self._ids, [])
@@ -40,19 +41,22 @@ class Transcript:
     def hear(self, replies: Messages) -> None:
         for reply in self._marked.hide(replies):
             self._messages.append(reply | {"content": as_body(reply["content"], reply["role"])})
+            self._new_roles |= {reply["role"]} if reply["content"].strip() else set()
 
     def say(self, completion: Completion) -> None:
         """Add what the model answered to the latest prompt."""
         turn = _Turn(completion, self._marked.hide(self._renderer.decode(completion)).rstrip())
         self._messages.append({"role": "assistant", "content": turn.text + mark(f"#{len(self._turns)}")})
         self._turns.append(turn)
-        self._prompt = None
+        self._prompt, self._new_roles = None, set()
 
     def prompt(self) -> Prompt:
         """Raises ValueError for a conversation that the template cannot take."""
         if self._prompt is None:
             text, turn = self._renderer.render_marked(self._messages), self._turns[-1]
-            past, _, replies = text.partition(mark(f"#{len(self._turns) - 1}"))
+            past, _, replies = text.rpartition(mark(f"#{len(self._turns) - 1}"))
+            if lost := [role for role in sorted(self._new_roles) if mark(f"@{role}") not in replies]:
+                raise ValueError(f"the chat template leaves out a reply with the role {lost[0]!r}")
             before = self._text.rstrip()
             # Trimming white space around a turn does not count as rewriting it.
             if past.startswith(before) and past[len(before) :].lstrip() == turn.text.lstrip():

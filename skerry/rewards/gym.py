@@ -1,11 +1,25 @@
 """The reward of reasoning-gym's tasks."""
 
+import ast
+import inspect
 import json
+import re
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import cache
 from typing import Any
 
 from skerry.rewards.text import Completions, text_of
+
+_FUNCTIONS = {
+    *("sqrt", "exp", "log", "ln", "pi", "abs", "Abs", "Integral"),
+    *(
+        f"{a}{name}{h}"
+        for a in ("", "a")
+        for name in ("sin", "cos", "tan", "sec", "csc", "cot")
+        for h in ("", "h")
+    ),
+}
 
 
 def reasoning_gym(
@@ -17,15 +31,29 @@ def reasoning_gym(
     scores = []
     for completion, item, settings in zip(completions, entry, generator, strict=True):
         text = text_of(completion).rpartition("</think>")[2].partition("<think>")[0]
-        answer = extract_answer(text)
-        scores.append(
-            float(_dataset(settings).score_answer(text.strip() if answer is None else answer, item))
-        )
+        answer = text.strip() if (tagged := extract_answer(text)) is None else tagged
+        score_answer, evaluates = _scorer(settings)
+        scores.append(0.0 if evaluates and not _is_inert(answer) else float(score_answer(answer, item)))
     return scores
 
 
 @cache
-def _dataset(settings: str) -> Any:
+def _scorer(settings: str) -> tuple[Any, bool]:
+    """And whether it hands the answer to `eval`, as some do, by themselves or through sympy."""
     from reasoning_gym import create_dataset
 
-    return create_dataset(**json.loads(settings))
+    score_answer = create_dataset(**json.loads(settings)).score_answer
+    return score_answer, bool(
+        re.search(r"\b(eval|parse_expr|sympify)\(answer", inspect.getsource(score_answer))
+    )
+
+
+def _is_inert(answer: str) -> bool:
+    """Whether it is a literal, a formula, or words that can neither call nor assign anything."""
+    with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+        ast.literal_eval(answer)
+        return True
+    if not re.fullmatch(r"[\w\s+\-*/^().,|=]*", answer, re.ASCII):
+        return False
+    names = set(re.findall(r"[A-Za-z_]{2,}", answer))
+    return names <= _FUNCTIONS or not re.search(r"[(.]", answer)

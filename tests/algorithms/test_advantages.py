@@ -3,6 +3,7 @@ import asyncio
 import numpy as np
 import pytest
 
+from skerry.algorithms.echo import Echo
 from skerry.algorithms.grpo import Grpo
 from skerry.algorithms.max_rl import MaxRl
 from skerry.algorithms.rloo import Rloo
@@ -13,7 +14,7 @@ from skerry.errors import UserError
 R = np.array([1.0, 0.0, 0.25, 3.0])
 LENGTHS = np.array([2, 8, 4, 5])
 PENALISED = R - R.mean() * (0.25 * LENGTHS / 8 + 0.1 + 0.1)
-ALL = [Grpo(), Grpo(scale="group"), Grpo(scale="batch"), Rloo(), MaxRl()]
+ALL = [Grpo(), Grpo(scale="group"), Grpo(scale="batch"), Rloo(), MaxRl(), Echo()]
 
 
 def credited(algorithm, *batch, lengths=None):

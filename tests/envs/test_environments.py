@@ -1,14 +1,23 @@
 import asyncio
+import os
+import subprocess
+import sys
+from contextlib import closing
 from itertools import compress
 from pathlib import Path
 
 import pytest
+import torch
 from agents import FORGETFUL, TOKENIZER, Script, make_plan, opened, play
+from tiny import count_tokens, make_policy, make_trainer, marked_processes, wait_for
 
+from skerry.config.inference import LocalInferenceConfig
 from skerry.config.load import RECIPES
 from skerry.config.schema import EvalConfig
 from skerry.envs.evaluation import evaluate_env
 from skerry.errors import UserError
+from skerry.inference.compute import Compute
+from skerry.inference.local import LocalEngine
 
 GAMES = RECIPES / "envs" / "games.py"
 GAME = """
@@ -158,3 +167,41 @@ def test_a_proposers_solvers_speak_side_by_side_and_a_play_counts_once_in_evalua
 def test_what_cannot_work_is_refused(project, settings, message):
     with pytest.raises(UserError, match=message):
         make_plan(GAME, settings)
+
+
+@pytest.mark.parametrize("sampling", [{"temperature": 0.6}, {"temperature": 1.3, "top_p": 0.8}])
+def test_merged_samples_have_a_ratio_of_one_and_a_gradient_that_no_split_changes(project, sampling):
+    plan = game("('Go on.', random.random(), False)", sampling=sampling)
+    with closing(Compute()) as compute:
+        policy = make_policy(stop_ids=plan.model.stop_ids)
+        samples = play(plan, LocalEngine(policy, LocalInferenceConfig(), compute)).samples
+    gradients = []
+    for tokens in (4096, 1):
+        trainer = make_trainer(make_policy(), micro_batch_tokens=tokens)
+        assert trainer.backward(samples, count_tokens(samples))["mismatch_kl"] < 1e-9
+        gradients.append([parameter.grad for parameter in trainer.policy.module.parameters()])
+    assert count_tokens(samples) == {"rl": sum(sum(sample.sampled) for sample in samples)}
+    torch.testing.assert_close(*gradients, atol=1e-5, rtol=1e-3)
+
+
+def test_no_episode_outlives_a_driver_that_is_killed(project):
+    Path("mine.py").write_text(GAME)
+    driver = """
+from agents import Script, play
+from skerry.config.load import load_config
+from skerry.run.plan import Plan
+step = "[open('hanging', 'w'), __import__('time').sleep(999)]"
+environment = {"import_path": "mine.py:Game", "args": {"step": step}}
+config = load_config("config.toml", {"envs.0.environment": environment, "envs.0.rewards": []})
+play(Plan(config), Script("ab"))
+"""
+    path = os.pathsep.join([str(Path(__file__).parents[1]), *sys.path])
+    with subprocess.Popen(
+        [sys.executable, "-c", driver], env=os.environ | {"TEST_MARKER": str(project), "PYTHONPATH": path}
+    ) as process:
+        try:
+            wait_for(Path("hanging").exists, 120)
+            assert len(marked_processes(str(project))) >= 3
+        finally:
+            process.kill()
+    wait_for(lambda: not marked_processes(str(project)))

@@ -9,6 +9,9 @@ from agents import TOKENIZER, Script, call, make_plan, opened, play, spell
 from tiny import END_OF_TURN
 
 import skerry
+from skerry.config.load import RECIPES
+from skerry.config.sources import GymData
+from skerry.data.generated import gym_rows
 from skerry.episodes import Draw
 from skerry.errors import UserError
 
@@ -61,6 +64,15 @@ def test_reasoning_gym_scores_with_the_tasks_own_verifier_and_holds_other_tasks_
     assert [episode.reward for episode in play(plan, Script(lambda _: next(lines))).episodes] == [1, 1, 0, 0]
 
 
+@pytest.mark.parametrize("name", ["countdown", "n_queens", "spiral_matrix", "intermediate_integration"])
+def test_a_scorer_that_evaluates_answers_never_runs_the_models_code(project, name):
+    rows = gym_rows(GymData(reasoning_gym=name, size=5), "train")
+    columns = {key: [row[key] for row in rows] for key in ("entry", "generator")}
+    assert skerry.rewards.reasoning_gym([row["answer"] for row in rows], **columns) == [1] * 5
+    assert skerry.rewards.reasoning_gym(["open('ran', 'w').close()"] * 5, **columns) == [0] * 5
+    assert not Path("ran").exists()
+
+
 @pytest.mark.parametrize(
     ("data", "message"),
     [({"reasoning_gym": "chain_sun"}, "nearest are chain_sum"), (SUMS | {"args": {"terms": 2}}, "'terms'")],
@@ -103,6 +115,21 @@ def test_a_verifiers_episode_with_a_tool_is_one_sample_of_the_sampled_ids(projec
     assert won.sampled_ids == [*spell(script.lines[0]), END_OF_TURN, *spell("2"), END_OF_TURN]
     assert "<tool_response>\n2\n</tool_response>" in TOKENIZER.decode(sample.ids)
     assert lost.reward is None and "AssertionError" in lost.errors["environment"]
+
+
+def test_each_agent_of_a_verifiers_env_is_a_trace(project):
+    settings = {
+        "data": {"taskset": f"{RECIPES}/envs/backwards.py:BackwardsTaskset", "size": 1},
+        "environment": {"args": {"id": "best-of-n", "n": 2}},
+        "algorithm": {"type": "rae"},
+    }
+    lines = iter(["123", "a"])
+    plan = make_plan("", settings | {"eval_data": None, "rewards": []}, group_size=1)
+    (episodes,) = play(plan, Script(lambda _: next(lines))).plays
+    assert [(e.agent, e.text, e.reward > 0) for e in episodes] == [
+        ("agent/0", "123", False),
+        ("agent/1", "a", True),
+    ]
 
 
 def test_the_samplers_own_error_is_not_taken_for_the_episodes(project, taskset):

@@ -3,7 +3,7 @@ from itertools import compress
 
 import pytest
 from agents import FORGETFUL, published_template, spell
-from tiny import END_OF_TURN, EOS, make_tokenizer
+from tiny import BOS, END_OF_TURN, EOS, make_tokenizer
 
 from skerry.config.schema import RendererConfig
 from skerry.envs.tools import Tool
@@ -114,7 +114,7 @@ def test_a_reply_that_spells_a_special_token_or_a_mark_stays_text(template):
     renderer, tokenizer, _ = make_renderer(template)
     reply = [{"role": "tool", "content": text}]
     *_, last = converse(renderer, (said("x/</s>"), reply), (said("y/z"), reply))
-    assert (last.ids.count(END_OF_TURN), last.ids.count(EOS)) == (5, 0)
+    assert (last.ids.count(END_OF_TURN), last.ids.count(EOS), last.ids.count(BOS)) == (5, 0, 1)
     assert tokenizer.decode(last.ids).count(text) == 2
 
 
@@ -134,6 +134,12 @@ def test_a_malformed_call_stays_text_and_is_listed(text):
     message = Hermes().read(text, SCHEMAS)
     assert (message["content"], len(message["malformed_calls"])) == (text, 1)
     assert "tool_calls" not in message and json.dumps(message, ensure_ascii=False).encode()
+
+
+def test_a_template_that_would_drop_a_reply_is_an_error():
+    renderer = make_renderer(FORGETFUL.replace("in messages", "in messages if m.role != 'tool'"))[0]
+    with pytest.raises(ValueError, match="leaves out a reply with the role 'tool'"):
+        converse(renderer, (said("ab"), [{"role": "tool", "content": "3"}]))
 
 
 def test_json_that_is_llamas_answer_is_not_a_call():
