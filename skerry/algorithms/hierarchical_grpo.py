@@ -16,6 +16,8 @@ class HierarchicalGrpo(Algorithm):
     async def group_finished(self, group: Group) -> None:
         peers: dict[int | None, list[tuple[Episode, float]]] = {}
         for episode, reward in group.scored:
+            if not episode.turns:  # it failed before any agent spoke
+                continue
             if episode.role not in (self.proposer, self.solver):
                 raise UserError(
                     f"hierarchical_grpo needs agents named {self.proposer!r} and like '{self.solver}/0', but "

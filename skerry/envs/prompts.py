@@ -49,7 +49,7 @@ def drop_unfit_prompts(
     skipped = len(lengths) - len(fitting)
     problem = (
         f"{skipped} of {len(lengths)} prompts in {tasks.name} are too long: with {max_tokens} tokens to be "
-        f"sampled, the model's context of {context} leaves {room}"
+        f"sampled, the context of {context} leaves {room}"
     )
     if skipped > len(lengths) / 2:
         raise UserError(problem)

@@ -61,13 +61,12 @@ class TrainEnv:
         self._completion_key: str | None = None
         self._player = _player_for(config)
         self.secrlenv = self._player if isinstance(self._player, SecRLEnvPlayer) else None
-        self._is_scored = bool(config.rewards or (self._player and self._player.gives_reward))
         self._context_length = model.context_length
         if self._player:
             self.renderer = self.renderer.for_turns(self._player.tools)
             wanted = config.max_episode_tokens or _ROOM_TO_READ + config.max_turns * self.sampling.max_tokens
             self._context_length = self._episode_tokens = min(wanted, model.context_length or wanted)
-            if config.reward_user and not self._is_scored:
+            if config.reward_user and not (config.rewards or self._player.gives_reward):
                 raise UserError(f"env {self.name!r}: {config.reward_user} needs `rewards`")
         self._load_tasks()
 
@@ -168,17 +167,8 @@ class TrainEnv:
             episode = recited(task, task.columns[self._completion_key], self.renderer)
             group = Group(draw, task, [await finished(episode)])
         else:
-            stage = Stage(
-                draw,
-                task,
-                "train",
-                steps_done + 1,
-                derive_seed(*seeds, "group"),
-                requests,
-                self._source or policy,
-                self.renderer,
-                self._episode_tokens,
-            )
+            seed, client = derive_seed(*seeds, "group"), self._source or policy
+            stage = Stage(draw, task, "train", steps_done + 1, seed, requests, client, *self._framing)
             group = await self._player.play(stage)
             await gather(map(finished, group.episodes))
         await self._scorer.score("train", self._context(task, steps_done), group)
@@ -220,17 +210,8 @@ class TrainEnv:
     async def eval_rollout(self, index: int, policy: Client, steps_done: int) -> Group:
         task, draw = self.eval_tasks[index], Draw(self.name, index, index)
         if self._player:
-            stage = Stage(
-                draw,
-                task,
-                "eval",
-                steps_done,
-                derive_seed(self._run.seed, self.name, "eval", index),
-                self._eval_settings(index),
-                policy,
-                self.renderer,
-                self._episode_tokens,
-            )
+            seed, requests = derive_seed(self._run.seed, self.name, "eval", index), self._eval_settings(index)
+            stage = Stage(draw, task, "eval", steps_done, seed, requests, policy, *self._framing)
             group = await self._player.play(stage)
         else:
             requests = self.eval_requests(index)
@@ -269,6 +250,10 @@ class TrainEnv:
             return self.algorithm.extra_text(task)
         completion = task.columns[self._completion_key]
         return json.dumps(completion, ensure_ascii=False, default=str) if self._player else str(completion)
+
+    @property
+    def _framing(self) -> tuple[Renderer, int]:
+        return self.renderer, self._episode_tokens
 
     @property
     def _algorithm_name(self) -> str:
