@@ -59,3 +59,8 @@ def test_the_spec_covers_how_a_run_learns_and_not_from_what(project, override, s
 def test_steps_count_only_where_the_schedule_decays(project):
     decaying = "optimizer.schedule=cosine"
     assert resolve(decaying, "steps=9").differences(resolve(decaying)) == ["steps: 4 -> 9"]
+
+
+def test_settings_that_a_config_does_not_use_leave_its_hash_as_it_was_in_the_first_release(project):
+    assert set(resolve().canonical("drop")["envs"][0]) == {"name", "data", "rewards", "sampling"}
+    assert resolve().spec_sha256() == "3e897c18598d98335fdf6b8a1c75f864c4c0136f62fc022962b99c6f83e01ee7"
