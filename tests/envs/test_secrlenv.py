@@ -291,19 +291,13 @@ def test_an_episode_that_cannot_be_closed_is_terminal_before_any_retry(service):
 def test_the_first_error_is_raised_although_clean_up_fails_and_runs_out_of_time(service, monkeypatch):
     monkeypatch.setattr(winding_up, "DRAIN_SECONDS", 0.5)
     service.fault = lambda action, *_: {"evaluate": (200, {}), "close": DOWN}.get(action)
-    plan = plan_for(service)
-
-    async def recover():
-        service.fault = lambda *_: None
-        await close()
-
-    close, plan.aclose = plan.aclose, recover
-    _, error = steps(plan)
+    rollouts, error = steps(plan_for(service))
     assert type(error) is UntrustedOutcome and "Clean-up failed" in str(error)
-    assert service.episodes == {}  # closing the env tries once more
+    assert rollouts.left_open == len(service.episodes) > 0
 
 
-def test_cancelling_closes_every_episode(service):
+@pytest.mark.parametrize("by", ["the step", "closing the env"])
+def test_cancelling_closes_every_episode(service, by):
     plan = plan_for(service)
     rollouts, waiting = Rollouts(plan, {}, []), []
 
@@ -315,12 +309,15 @@ def test_cancelling_closes_every_episode(service):
     async def scenario():
         async with opened(plan) as env, asyncio.timeout(60):
             rollouts.begin(1)
-            step = asyncio.create_task(rollouts.generate(env.name, Stuck()))
-            while len(waiting) < 6:
+            rollout = env.rollout(rollouts.batch.pending[0], Stuck(), 0) if by == "closing the env" else None
+            task = asyncio.create_task(rollout or rollouts.generate(env.name, Stuck()))
+            while len(waiting) < (2 if rollout else 6):
                 await asyncio.sleep(0.01)
-            step.cancel()
-            await asyncio.wait([step])
-            return step.cancelled(), len(service.episodes), len(asyncio.all_tasks())
+            task.cancel()
+            await asyncio.wait([task])
+            if rollout:
+                await env.aclose()
+            return task.cancelled(), len(service.episodes), len(asyncio.all_tasks())
 
     assert asyncio.run(scenario()) == (True, 0, 1)
 

@@ -51,6 +51,7 @@ class SecRLEnvPlayer(Player):
         # Nobody else reads a ledger, so its key is one that not even the service has.
         self._ledger_key = Key(secrets.token_bytes(32))
         self._spent: dict[tuple[str, Draw], set[int]] = {}
+        self._drained: set[str] = set()
         self._counted: defaultdict[str, set[tuple[int, int]]] = defaultdict(set)
 
     @property
@@ -65,11 +66,13 @@ class SecRLEnvPlayer(Player):
     async def close_episodes(self) -> None:
         """An episode that is cancelled leaves its closing to this, which its caller holds to a time limit."""
         if self._client:
+            self._drained |= self._client.open.keys()
             await gather(map(self._client.close, list(self._client.open.values())))
 
     async def aclose(self) -> None:
         if self._client:
-            await drain([], [self.close_episodes], CANCELLED_DRAIN_SECONDS)
+            if self._client.open.keys() - self._drained:  # the others have had their time limit
+                await drain([], [self.close_episodes], CANCELLED_DRAIN_SECONDS)
             if self.open_episodes:
                 logger.warning("%d episodes are still open at %s.", self.open_episodes, self._service.url)
             await self._client.aclose()
