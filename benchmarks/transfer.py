@@ -40,7 +40,7 @@ def main():
             pairs = zip(*(model.parameters() for model in models), strict=True)
             is_same = all(torch.equal(a.view(torch.int16), b.view(torch.int16)) for a, b in pairs)
             print(
-                f"{step}: {sizes[-1]:,} bytes, 1/{sizes[0] / sizes[-1]:.0f}, {seconds:.1f} s, identical: {is_same}"
+                f"{step}: {sizes[-1]:,} bytes, 1/{sizes[0] / sizes[-1]:.0f}, {seconds:.1f} s, same: {is_same}"
             )
             draws = [Draw("words", number, number) for number in range(4 * step, 4 * step + 4)]
             groups = runtime.wait(gather(plan.envs["words"].rollout(d, replica.sampler, step) for d in draws))

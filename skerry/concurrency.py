@@ -22,3 +22,16 @@ async def cancel(tasks: Iterable[asyncio.Future[T]]) -> None:
     for task in tasks:
         task.cancel()
     await asyncio.gather(*tasks, return_exceptions=True)
+
+
+async def finish(clean_up: Awaitable[None]) -> None:
+    """See it through, even if the caller is cancelled meanwhile. The cancellation follows."""
+    task, cancellation = asyncio.ensure_future(clean_up), None
+    while not task.done():
+        try:
+            await asyncio.wait([task])
+        except asyncio.CancelledError as error:
+            cancellation = error
+    task.result()
+    if cancellation:
+        raise cancellation

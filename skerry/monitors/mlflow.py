@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any, Self
 
+from skerry.envs.terminal import TerminalError
 from skerry.monitors.mlflow_run import MlflowRun, safe_name
 from skerry.monitors.samples import sample_items, sample_table
 from skerry.records import EvalRecord, StepRecord
@@ -52,8 +53,14 @@ class MlflowMonitor:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+    def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, _: object) -> None:
+        if isinstance(error, TerminalError):  # the step that failed has counters, but no record
+            for name, value in error.counters.items():
+                self._run.put(partial(self._log_counter, name, value, error.step))
         self._run.close(kind)
+
+    def _log_counter(self, name: str, value: float, step: int) -> None:
+        self._run.client.log_metric(self._run.id, name, value, step=step)
 
     def _log(self, step: int, metrics: dict[str, float], key: str, folder: str, episodes: Any) -> None:
         """`key` is the metric whose history tells which steps MLflow has."""

@@ -179,5 +179,7 @@ def _log_ratios(batch: Sequence[Sample], logprobs: Tensor) -> Tensor:
     """Trainer less sampler, on the tokens that the policy sampled."""
     ours = logprobs.detach().cpu().double()
     pairs = zip(batch, ours.split([len(sample.completion) for sample in batch]), strict=True) if batch else ()
-    parts = [part - part.new_tensor(s.sampler_logprobs) for s, part in pairs if s.sampler_logprobs]
+    parts = [
+        (part - part.new_tensor(s.sampler_logprobs))[s.sampled] for s, part in pairs if s.sampler_logprobs
+    ]
     return torch.cat([ours[:0], *parts])
