@@ -15,6 +15,7 @@ from uuid import UUID
 from prefect.client.orchestration import SyncPrefectClient
 from prefect.client.schemas.filters import FlowRunFilter
 from prefect.client.schemas.objects import FlowRun, State
+from prefect.exceptions import TerminationSignal
 from prefect.states import Cancelled
 
 from skerry.config.load import ConfigSource, Overrides, load_config
@@ -57,6 +58,11 @@ def drive(
             while True:
                 try:
                     return work(config)
+                except TerminationSignal:
+                    # Prefect knows a cancel only while its own handler is in place, and we hold signals back.
+                    if flow_run.deployment_id and is_cancelled(client, flow_run.id):
+                        return Cancelled()
+                    raise
                 except TrainerLost as error:
                     if not restarts.take():
                         raise UserError(

@@ -26,6 +26,13 @@ def as_messages(prompt: str | Messages) -> Messages:
     return [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
 
 
+def split_reasoning(text: str) -> tuple[str, str, str]:
+    """A turn's finished reasoning, what it then says, and any reasoning that it leaves unfinished."""
+    before, end, rest = text.rpartition("</think>")
+    said, start, after = rest.partition("<think>")
+    return before + end, said, start + after
+
+
 def readable(messages: Messages) -> str:
     """A conversation as text. All but the speakers' lines are indented, so no message can forge one."""
     lines = []

@@ -42,7 +42,7 @@ def anchor_paths(values: dict[str, Any], folders: Sequence[Path]) -> None:
 
     def anchor(value: Any, key: str, table: dict[str, Any]) -> Any:
         if isinstance(value, dict):
-            is_free_form = key in FREE_FORM_TABLES or key == "columns"
+            is_free_form = key in FREE_FORM_TABLES or key in ("columns", "tags", "job_variables")
             return (
                 value if is_free_form else {name: anchor(item, name, value) for name, item in value.items()}
             )

@@ -57,7 +57,13 @@ def take_conversations(tasks: TaskSet, column: str, renderer: Renderer) -> None:
                     f"sft needs a completion in column {column!r} that starts with an assistant's message"
                 )
             for message in messages:
-                renderer.tool_format.write(message)
+                written, calls = renderer.tool_format.write(message), message.get("tool_calls") or ()
+                read = renderer.tool_format.read(written, renderer.tools).get("tool_calls", ())
+                if calls and len(read) != len(calls):
+                    raise ValueError(
+                        "in this model's format a message like this one would not be read as its tool calls; "
+                        "Llama 3's has one call and no text"
+                    )
         except (ValueError, LookupError, AttributeError) as error:
             problem = error if isinstance(error, ValueError) else "a tool call needs a `name` and `arguments`"
             raise UserError(f"{tasks.name} {task.place}: {problem}") from None

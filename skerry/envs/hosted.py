@@ -8,8 +8,9 @@ import socket
 import sys
 import threading
 from contextlib import suppress
-from pickle import UnpicklingError
 from typing import Any
+
+import psutil
 
 from skerry.concurrency import finish
 from skerry.config.env import EnvConfig
@@ -121,6 +122,7 @@ class _World:
 
     async def close(self) -> None:
         """Hanging up has the environment's `close` called. One that is still busy is interrupted first."""
+        started = self._descendants() if self._is_busy else []  # now, as they are orphans once it ends
         try:
             if self._is_busy:
                 self._signal(signal.SIGTERM)
@@ -133,15 +135,20 @@ class _World:
                 logger.warning("The environment of env %r %s.", self._config.name, report[1])
         except TimeoutError:
             logger.warning("An environment of env %r did not close in time.", self._config.name)
-        except (
-            OSError,
-            TypeError,
-            UnpicklingError,
-        ):  # it is gone, or was interrupted in the middle of an answer
+            started += self._descendants()
+        except Exception:  # it is gone, or was interrupted in the middle of an answer
             pass
         finally:
             self._signal(signal.SIGKILL)
             self._end.socket.close()
+            for process in started:
+                with suppress(psutil.Error):
+                    process.kill()
+
+    def _descendants(self) -> list[psutil.Process]:
+        with suppress(psutil.Error):
+            return list(psutil.Process(self.pid).children(recursive=True)) if self.pid else []
+        return []
 
     def _signal(self, number: int) -> None:
         if self.pid:

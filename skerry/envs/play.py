@@ -1,8 +1,10 @@
 """Taking turns between the model and an environment."""
 
 import asyncio
+import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
 from math import fsum
 from typing import Literal, Protocol
 
@@ -14,6 +16,8 @@ from skerry.episodes import ENVIRONMENT, Client, Draw, Ending, Episode, Group, M
 from skerry.errors import UserError
 from skerry.model.renderer import Renderer
 from skerry.model.tool_formats import Schema
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -87,11 +91,14 @@ class Play:
                 self._traces[agent] = Trace(self._stage.renderer, self._index, agent)
             self._traces[agent].hear(replies)
         if answer.rewards is not None:
-            if unknown := answer.rewards.keys() - self._traces.keys():
-                raise UserError(
-                    f"env {self._stage.draw.env!r} rewards {min(map(repr, unknown))}, who has had no message"
-                )
+            for agent in answer.rewards.keys() - self._traces.keys():  # a game may end before its turn
+                _warn_once(self._stage.draw.env, agent)
             self._rewards.append(answer.rewards)
+
+
+@cache
+def _warn_once(env: str, agent: str) -> None:
+    logger.warning("Env %r rewards %r, who has had no message, so that reward trains nothing.", env, agent)
 
 
 class Player:

@@ -47,12 +47,15 @@ class Trace:
 
     async def speak(self, client: Client, settings: Request, context: int) -> Message | None:
         """The agent's next message, or None if its context is full."""
-        prompt, episode = self._prompt(), self.episode
-        request = turn_request(settings, prompt.ids, context, episode.agent, episode.turns)
-        if request.max_tokens < 1:
-            episode.truncated = True
-            return None
-        return self._record(prompt, await client.generate(request), request.temperature)
+        episode, unheard = self.episode, sum(len(reply["content"]) for reply in self._unheard)
+        # Tokenising megabytes that cannot fit would hold all other episodes up.
+        if unheard <= context * self._renderer.marked.longest_token:
+            prompt = self._prompt()
+            request = turn_request(settings, prompt.ids, context, episode.agent, episode.turns)
+            if request.max_tokens > 0:
+                return self._record(prompt, await client.generate(request), request.temperature)
+        episode.truncated = True
+        return None
 
     def recite(self, message: Message) -> None:
         """Take a message from a file as the agent's own."""

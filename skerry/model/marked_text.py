@@ -5,6 +5,8 @@ message can forge one.
 """
 
 import re
+from functools import cached_property
+from itertools import pairwise
 from typing import Any
 
 from skerry.episodes import TEMPLATE
@@ -23,22 +25,33 @@ def as_body(text: str, role: str) -> str:
     return text.replace(core, f"{mark(f'@{role}')}{core}{mark(f'@{TEMPLATE}')}", 1) if core else text
 
 
+def _any_of(spellings: list[str]) -> re.Pattern[str]:
+    return re.compile(f"({'|'.join(map(re.escape, sorted(spellings, key=len, reverse=True))) or '(?!)'})")
+
+
 class MarkedText:
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer
         self.special_ids = {t.content: i for i, t in tokenizer.added_tokens_decoder.items() if t.special}
-        self._spellings = sorted([*self.special_ids, OPEN], key=len, reverse=True)
-        self._spelling = re.compile("|".join(map(re.escape, self._spellings)))
-        special = [re.escape(spelling) for spelling in self._spellings if spelling != OPEN]
-        self._special = re.compile(f"({'|'.join(special) or '(?!)'})")
+        # Such as Qwen's <tool_response>: tokens of their own that the model writes, yet not marked special.
+        added = [t.content for t in tokenizer.added_tokens_decoder.values() if not t.special]
+        self._tags = {spelling for spelling in added if re.fullmatch(r"<.+>|\[.+\]", spelling)}
+        self._spellings = [*self.special_ids, OPEN, *sorted(self._tags)]
+        self._hidden = {False: _any_of([*self.special_ids, OPEN]), True: _any_of(self._spellings)}
+        self._special = _any_of(list(self.special_ids))
 
-    def hide(self, value: Any) -> Any:
+    @cached_property
+    def longest_token(self) -> int:
+        """In characters, or more."""
+        return max(map(len, self._tokenizer.get_vocab()))
+
+    def hide(self, value: Any, tags_too: bool = False) -> Any:
         """A copy of text or messages with a mark in place of each spelling of a special token."""
         if isinstance(value, str):
-            return self._spelling.sub(lambda match: mark(str(self._spellings.index(match[0]))), value)
+            return self._hidden[tags_too].sub(lambda match: mark(str(self._spellings.index(match[0]))), value)
         if isinstance(value, dict):
-            return {self.hide(key): self.hide(item) for key, item in value.items()}
-        return list(map(self.hide, value)) if isinstance(value, list) else value
+            return {self.hide(key, tags_too): self.hide(item, tags_too) for key, item in value.items()}
+        return [self.hide(item, tags_too) for item in value] if isinstance(value, list) else value
 
     def encode(self, text: str) -> tuple[list[int], list[str]]:
         """Ids, in which what was hidden is ordinary text, and each one's origin: TEMPLATE or a role."""
@@ -46,12 +59,14 @@ class MarkedText:
         origins: list[str] = []
         pieces, origin = self._special.split(text), TEMPLATE
         for special, following in zip(["", *pieces[1::2]], pieces[::2], strict=True):
-            plain, by_character = "", []
+            plain, by_character, cuts = "", [], []
             for place, part in enumerate(_MARK.split(following)):
                 if place % 2 and part.startswith("@"):
                     origin = part[1:]
                     continue
                 shown = self._spellings[int(part)] if place % 2 and part.isdecimal() else part
+                if place % 2 and shown in self._tags:  # no option makes a tokenizer split these
+                    cuts.append(len(plain) + 1)
                 plain += shown
                 by_character += [origin] * len(shown)
             spells = bool(self._special.search(plain))
@@ -60,10 +75,12 @@ class MarkedText:
                 origins.append(TEMPLATE)
             elif special:  # with the text that follows, since a tokenizer treats a text's start differently
                 plain, by_character = special + plain, [TEMPLATE] * len(special) + by_character
-            for token, start, end in self._tokenize(plain, spells):
-                ids.append(token)
-                covered = by_character[start : max(end, start + 1)]
-                origins.append(next((found for found in covered if found != TEMPLATE), TEMPLATE))
+                cuts = [cut + len(special) for cut in cuts]
+            for first, last in pairwise([0, *cuts, len(plain)]):
+                for token, start, end in self._tokenize(plain[first:last], spells):
+                    ids.append(token)
+                    covered = by_character[first + start : first + max(end, start + 1)]
+                    origins.append(next((found for found in covered if found != TEMPLATE), TEMPLATE))
         return ids, origins
 
     def _tokenize(self, text: str, as_text: bool) -> list[tuple[int, int, int]]:

@@ -7,7 +7,7 @@ from contextlib import suppress
 from itertools import groupby
 from typing import Any
 
-from skerry.episodes import Message, Messages
+from skerry.episodes import Message, Messages, split_reasoning
 from skerry.errors import UserError
 
 Schema = dict[str, Any]  # a tool in OpenAI's form
@@ -39,7 +39,8 @@ class ToolFormat:
             calls.append({"type": "function", "function": call})
             return ""
 
-        content = self._CALL.sub(take, text)
+        before, said, after = split_reasoning(text)  # a call that is only thought about is not made
+        content = before + self._CALL.sub(take, said) + after
         message: Message = {"role": "assistant", "content": content.strip() if calls else content}
         return message | {k: v for k, v in [("tool_calls", calls), ("malformed_calls", problems)] if v}
 
@@ -76,6 +77,12 @@ class Llama(ToolFormat):
         r'\A\s*(?=\{.*?"(?:parameters|arguments)"|\{\s*"name")(?P<body>.*)(?P<end>\Z)', re.DOTALL
     )
 
+    def read(self, text: str, tools: Sequence[Schema]) -> Message:
+        """An answer in JSON may have a `name` too."""
+        offered = (json.dumps(tool["function"]["name"]) for tool in tools)
+        is_call = any(word in text for word in ('"parameters"', '"arguments"', *offered))
+        return super().read(text, tools) if is_call else {"role": "assistant", "content": text}
+
     def _write_call(self, name: str, arguments: dict[str, Any]) -> str:
         return _json({"name": name, "parameters": arguments})
 
@@ -88,6 +95,8 @@ class QwenXml(ToolFormat):
     def _read_call(self, body: str, tools: Sequence[Schema]) -> Call:
         if not (call := re.fullmatch(r"<function=([^>\n]+)>(.*)</function>", body, re.DOTALL)):
             raise ValueError("it names no function")
+        if call[2].count("<parameter=") > call[2].count("</parameter>"):
+            raise ValueError("a parameter is not closed")
         tool: Schema = next((t["function"] for t in tools if t["function"]["name"] == call[1]), {})
         known, arguments = tool.get("parameters", {}).get("properties", {}), {}
         for key, value in re.findall(r"<parameter=([^>\n]+)>\n?(.*?)\n?</parameter>", call[2], re.DOTALL):

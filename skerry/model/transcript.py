@@ -39,7 +39,7 @@ class Transcript:
         self._prompt: Prompt | None = Prompt(self._ids, [])
 
     def hear(self, replies: Messages) -> None:
-        for reply in self._marked.hide(replies):
+        for reply in self._marked.hide(replies, tags_too=True):
             self._messages.append(reply | {"content": as_body(reply["content"], reply["role"])})
             self._new_roles |= {reply["role"]} if reply["content"].strip() else set()
 

@@ -31,21 +31,21 @@ class DriverEnd:
     def __init__(self, connection: socket.socket) -> None:
         self.socket = connection
         connection.setblocking(False)
+        self._received = bytearray()
 
     async def ask(self, message: Any) -> Any:
         await asyncio.get_running_loop().sock_sendall(self.socket, _frame(message))
         return await self.receive()
 
     async def receive(self) -> Any:
-        return pickle.loads(await self._read(int.from_bytes(await self._read(_HEADER_BYTES))))
-
-    async def _read(self, size: int) -> bytearray:
-        data = bytearray()
-        while len(data) < size:
-            if not (part := await asyncio.get_running_loop().sock_recv(self.socket, size - len(data))):
+        """One that is cancelled keeps what it has read for the next."""
+        received = self._received
+        while len(received) < (end := _HEADER_BYTES + int.from_bytes(received[:_HEADER_BYTES])):
+            if not (part := await asyncio.get_running_loop().sock_recv(self.socket, 2**20)):
                 raise ConnectionResetError
-            data += part
-        return data
+            received += part
+        body, self._received = received[_HEADER_BYTES:end], received[end:]
+        return pickle.loads(body)
 
 
 class WorkerEnd:

@@ -9,6 +9,7 @@ from contextlib import suppress
 from functools import cache
 from typing import Any
 
+from skerry.episodes import split_reasoning
 from skerry.rewards.text import Completions, text_of
 
 _FUNCTIONS = {
@@ -30,29 +31,32 @@ def reasoning_gym(
 
     scores = []
     for completion, item, settings in zip(completions, entry, generator, strict=True):
-        text = text_of(completion).rpartition("</think>")[2].partition("<think>")[0]
+        text = split_reasoning(text_of(completion))[1]
         answer = text.strip() if (tagged := extract_answer(text)) is None else tagged
-        score_answer, evaluates = _scorer(settings)
-        scores.append(0.0 if evaluates and not _is_inert(answer) else float(score_answer(answer, item)))
+        score_answer, evaluators = _scorer(settings)
+        scores.append(
+            0.0 if evaluators and not _is_inert(answer, evaluators) else float(score_answer(answer, item))
+        )
     return scores
 
 
 @cache
-def _scorer(settings: str) -> tuple[Any, bool]:
-    """And whether it hands the answer to `eval`, as some do, by themselves or through sympy."""
+def _scorer(settings: str) -> tuple[Any, set[str]]:
+    """And the calls by which it evaluates the answer as Python, as some do."""
     from reasoning_gym import create_dataset
 
     score_answer = create_dataset(**json.loads(settings)).score_answer
-    return score_answer, bool(
-        re.search(r"\b(eval|parse_expr|sympify)\(answer", inspect.getsource(score_answer))
+    return score_answer, set(
+        re.findall(r"\b(eval|parse_expr|sympify)\(answer", inspect.getsource(score_answer))
     )
 
 
-def _is_inert(answer: str) -> bool:
+def _is_inert(answer: str, evaluators: set[str]) -> bool:
     """Whether it is a literal, a formula, or words that can neither call nor assign anything."""
-    with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-        ast.literal_eval(answer)
-        return True
+    if evaluators == {"eval"}:  # sympy goes on to evaluate the text inside a string
+        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            ast.literal_eval(answer)
+            return True
     if not re.fullmatch(r"[\w\s+\-*/^().,|=]*", answer, re.ASCII):
         return False
     names = set(re.findall(r"[A-Za-z_]{2,}", answer))

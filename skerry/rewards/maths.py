@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from decimal import Decimal
 from typing import Any
 
+from skerry.episodes import split_reasoning
 from skerry.rewards.text import Completions, text_of
 
 _MARKED = re.compile(r"(?<!#)####(?!#)\s*(\S.*)")
@@ -34,7 +35,7 @@ def math_answer(
         text = text_of(completion)
         if rendered_prompts and rendered_prompts[index].rstrip().endswith("<think>"):
             text = "<think>" + text
-        text = text.rpartition("</think>")[2].partition("<think>")[0]
+        text = split_reasoning(text)[1]
         found = _final_answer(text, cut_off=bool(truncated and truncated[index]))
         gold = _final_answer(f"{Decimal(str(expected)):f}" if isinstance(expected, float) else str(expected))
         scores.append(float(verify(gold, found, timeout_seconds=_time_limit())) if gold else None)

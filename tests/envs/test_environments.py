@@ -205,3 +205,14 @@ play(Plan(config), Script("ab"))
         finally:
             process.kill()
     wait_for(lambda: not marked_processes(str(project)))
+
+
+def test_a_game_may_end_before_an_agents_first_turn(project, caplog):
+    source = (
+        "class Forfeit:\n"
+        "    def reset(self, task): return {'a': task.prompt}\n"
+        "    def step(self, messages): return None, {'a': -1, 'b': 1}, True"
+    )
+    group = play(make_plan(source, {"environment": "mine.py:Forfeit", "rewards": []}), Script("no move"))
+    assert [(episode.agent, episode.reward) for episode in group.episodes] == [("a", -1)] * 4
+    assert caplog.text.count("rewards 'b', who has had no message") == 1

@@ -69,7 +69,8 @@ def test_a_scorer_that_evaluates_answers_never_runs_the_models_code(project, nam
     rows = gym_rows(GymData(reasoning_gym=name, size=5), "train")
     columns = {key: [row[key] for row in rows] for key in ("entry", "generator")}
     assert skerry.rewards.reasoning_gym([row["answer"] for row in rows], **columns) == [1] * 5
-    assert skerry.rewards.reasoning_gym(["open('ran', 'w').close()"] * 5, **columns) == [0] * 5
+    for code in ("open('ran', 'w').close()", repr("open('ran', 'w').close() or 1")):
+        assert max(skerry.rewards.reasoning_gym([code] * 5, **columns)) < 0.1
     assert not Path("ran").exists()
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import psutil
 import pytest
 from agents import TOKENIZER, Script, call, make_plan, opened, play, spell
-from tiny import END_OF_TURN
+from tiny import END_OF_TURN, wait_for
 
 from skerry.envs.evaluation import Replay, evaluate_env
 from skerry.episodes import Draw
@@ -208,3 +208,30 @@ def test_sft_trains_each_answer_of_a_files_conversation_and_no_reply(project):
 def test_bad_tools_are_refused_before_anything_starts(project, source, settings, message):
     with pytest.raises(UserError, match=message):
         make_plan(source, settings)
+
+
+def test_what_a_hung_tool_has_started_ends_with_its_episode(project):
+    how = "os.system('sleep 99 & echo $! >> pids; wait')"
+    plan, script = with_tools("hang", timeout_seconds=1), Script(call("hang", json.dumps({"how": how})))
+
+    async def scenario():
+        async with opened(plan) as env:
+            await env.rollout(Draw(env.name, 0, 0), script, 0)
+            pids = set(map(int, Path("pids").read_text().split()))
+            wait_for(
+                lambda: (
+                    not [p for p in psutil.process_iter(["cmdline"]) if p.pid in pids and p.info["cmdline"]]
+                ),
+                5,
+            )
+            return len(pids)
+
+    assert asyncio.run(scenario()) == 4
+
+
+def test_a_reply_that_cannot_fit_ends_the_episode_without_being_tokenised(project, monkeypatch):
+    plan = make_plan(
+        "def flood():\n    return 'x' * 3_000_000", {"tools": ["mine.py:flood"], "rewards": ["exact_match"]}
+    )
+    monkeypatch.setattr("skerry.model.transcript.Transcript.hear", None)
+    assert [episode.ending for episode in play(plan, Script(call("flood"))).episodes] == ["max_tokens"] * 4

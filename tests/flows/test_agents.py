@@ -15,6 +15,7 @@ from skerry.envs.secrlenv.signing import Key
 from skerry.envs.terminal import RetriesUsedUp, UntrustedOutcome
 from skerry.inference.local import LocalEngine
 from skerry.inference.vllm import VllmEngine
+from skerry.services.fleet import ProcessLauncher
 from skerry.store.run_store import RunStore
 from skerry.store.status import read_status
 from skerry.trainer.trainer import Trainer
@@ -178,3 +179,13 @@ def test_secrlenv_trains_past_one_outage_and_nothing_of_a_terminal_step(failure,
     assert caught.value.__cause__ is None and "secrlenv/nontrainable_groups" in status.error
     logged = mlflow_run(status).data.metrics
     assert {name: logged[name] for name in caught.value.counters} == caught.value.counters
+
+
+def test_several_turns_train_on_services_and_two_ranks_as_in_one_process(monkeypatch):
+    settings = {"sampling.top_k": 20, "envs.0.algorithm.type": "echo"}
+    expected = train("games.py:Spelling", **settings)
+    monkeypatch.setattr("skerry.flows.train.Deployments", ProcessLauncher)
+    settings |= {"name": "pools", "placement.type": "pools", "trainer.devices": 2}
+    for record, wanted in zip(train("games.py:Spelling", **settings).steps, expected.steps, strict=True):
+        assert record.reward == wanted.reward and record.mismatch_kl < 1e-6
+        assert record.metrics["grad_norm"] == pytest.approx(wanted.metrics["grad_norm"], rel=1e-3)

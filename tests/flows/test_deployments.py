@@ -149,7 +149,8 @@ def test_cancelling_in_the_ui_saves_the_last_step_and_leaves_nothing(cluster):
             page.get_by_role("button", name="Cancel Flow Run").click()
     wait_for(cluster.is_idle, 60, 1)
     status = read_status(store)
-    assert cluster.ended(driver).is_cancelled()
+    states = [state.name for state in cluster.prefect.read_flow_run_states(driver)]
+    assert states[-1] == "Cancelled" and "Crashed" not in states
     assert (status.state, status.checkpoints) == ("stopped", [status.step])
 
 

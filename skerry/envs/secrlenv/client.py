@@ -28,11 +28,11 @@ class Outage(Exception):
 class ServiceClient:
     def __init__(self, config: SecRLEnvConfig, key: Key, timeout_seconds: float) -> None:
         self.open: dict[str, Evidence] = {}  # every episode that the service may be holding
-        self._config = config
+        self._config, self._seconds = config, timeout_seconds
         self._http = httpx.AsyncClient(
             base_url=config.url,
             headers={"Authorization": f"Bearer {key.token}"},
-            timeout=timeout_seconds,
+            timeout=httpx.Timeout(None, connect=timeout_seconds / 2),
             # A server may close an idle connection just as it is used again, which would look like an outage.
             limits=httpx.Limits(max_connections=None, max_keepalive_connections=0),
             trust_env=urlsplit(config.url).hostname not in ("localhost", "127.0.0.1", "::1"),
@@ -109,8 +109,9 @@ class ServiceClient:
 
     async def _send(self, action: str, path: str, body: dict[str, Any] | None) -> tuple[int, Any]:
         try:
-            reply = await (self._http.get(path) if body is None else self._http.post(path, json=body))
-        except httpx.HTTPError as error:
+            async with asyncio.timeout(self._seconds):  # httpx would limit each read, not the whole
+                reply = await (self._http.get(path) if body is None else self._http.post(path, json=body))
+        except (httpx.HTTPError, TimeoutError) as error:
             was_sent = not isinstance(error, httpx.ConnectError | httpx.ConnectTimeout)
             raise Outage(f"met a {type(error).__name__} on {action}", was_sent) from None
         try:

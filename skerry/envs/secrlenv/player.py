@@ -18,7 +18,7 @@ from skerry.envs.secrlenv.evidence import Evidence, open_ledger, seal_ledger
 from skerry.envs.secrlenv.signing import Key, read_key
 from skerry.envs.terminal import CANCELLED_DRAIN_SECONDS, TerminalError, drain
 from skerry.envs.tools import Tool, complaints, no_such_tool, tool_reply
-from skerry.episodes import ENVIRONMENT, Draw, Episode, Group, Message, as_messages
+from skerry.episodes import ENVIRONMENT, Draw, Episode, Group, Message, as_messages, split_reasoning
 from skerry.model.tool_formats import Call
 
 logger = logging.getLogger(__name__)
@@ -168,7 +168,8 @@ class _World:
         calls = [call["function"] for call in message.get("tool_calls", ())]
         replies = complaints(message)
         if not (calls or replies):
-            await self._answer({"name": "submit", "arguments": {"answer": message["content"]}})
+            answer = split_reasoning(message["content"])[1].strip()
+            await self._answer({"name": "submit", "arguments": {"answer": answer}})
         replies = [await self._answer(call) for call in calls if not self._has_submitted] + replies
         self.was_cut_off = bool(message.get("truncated"))
         return Answer({"": replies}, done=self._has_submitted or self.was_cut_off)
