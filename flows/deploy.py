@@ -14,7 +14,6 @@ from prefect.client.schemas.actions import DeploymentScheduleCreate, WorkPoolCre
 from prefect.client.schemas.schedules import CronSchedule
 from prefect.exceptions import ObjectAlreadyExists, ObjectNotFound
 from prefect.settings import get_current_settings
-from prefect.utilities.callables import parameter_schema
 from pydantic import ValidationError
 
 from skerry.config.placement import CPU_POOL, GPU_POOL
@@ -123,7 +122,7 @@ def _register(
         description=flow.description.partition("\n\n")[0],
         entrypoint=entry["entrypoint"],
         parameters=entry.get("parameters", {}),
-        parameter_openapi_schema=parameter_schema(flow).model_dump_for_openapi(),
+        parameter_openapi_schema=flow.parameters.model_dump_for_openapi(),
         work_pool_name=entry["work_pool"]["name"],
         pull_steps=[],
         schedules=schedules,

@@ -196,6 +196,8 @@ def test_a_driver_that_keeps_dying_is_given_up(cluster):
 def test_a_scheduled_sweep_fires_by_itself_on_new_data_and_never_overlaps(cluster):
     data, rows = cluster.bucket / "nightly.jsonl", Path("train.jsonl").read_bytes()
     data.write_bytes(rows)
+    gate = Path("open").absolute()
+    use_reward(f"import os, time\nwhile not os.path.exists({str(gate)!r}): time.sleep(0.2)\n{REWARDS}")
     settings = [
         f"envs.0.data={data}",
         "eval.max_tokens=5",  # which no other test has cached
@@ -210,6 +212,9 @@ def test_a_scheduled_sweep_fires_by_itself_on_new_data_and_never_overlaps(cluste
     def sweep_runs(state):
         return cluster.flow_runs(deployment_id={"any_": [deployment]}, state={"name": {"any_": [state]}})
 
+    skipped, *_ = wait_for(lambda: sweep_runs("Skipped"), 300, 1)
+    assert "is still running" in skipped.state.message
+    gate.touch()
     wait_for(lambda: sweep_runs("Completed"), 600, 1)
     data.write_bytes(rows + b'\n{"prompt": "Say more", "answer": "1"}')
     wait_for(lambda: len(firings()) == 2, 200, 1)
@@ -217,16 +222,11 @@ def test_a_scheduled_sweep_fires_by_itself_on_new_data_and_never_overlaps(cluste
     for waiting in sweep_runs("Scheduled"):
         cluster.prefect.delete_flow_run(waiting.id)
     first, second = wait_for(lambda: len(found := sweep_runs("Completed")) == 2 and found, 600, 1)
-    assert all("is still running" in skipped.state.message for skipped in sweep_runs("Skipped"))
     assert first.end_time < second.start_time or second.end_time < first.start_time
 
     for status in (firing.status() for firing in firings()):
-        assert [bool(trial.errors) for trial in status.trials] == [
-            False,
-            True,
-            False,
-            False,
-        ] and status.best == 2
+        assert [bool(trial.errors) for trial in status.trials] == [False, True, False, False]
+        assert status.trials[status.best].objective == max(trial.objective or 0 for trial in status.trials)
     trials = [trial for sweep in (first, second) for trial in cluster.children(sweep.id)]
     assert sorted(trial.state_name for trial in trials) == ["Completed"] * 6 + ["Failed"] * 2
     only = TaskRunFilter(
