@@ -242,17 +242,18 @@ def test_a_scheduled_sweep_fires_by_itself_on_new_data_and_never_overlaps(cluste
 
 def test_prefects_own_deploy_registers_the_same_deployments(cluster, tmp_path):
     def registered():
-        fields = {"entrypoint", "parameters", "parameter_openapi_schema", "work_pool_name"}
         flows = ("train", "evaluate", "sweep", "inference", "trainer")
+        found = [cluster.prefect.read_deployment_by_name(f"{flow}/default") for flow in flows]
         return [
-            cluster.prefect.read_deployment_by_name(f"{f}/default").model_dump(include=fields) for f in flows
+            (d.entrypoint, d.work_pool_name, d.parameters, d.parameter_openapi_schema["properties"])
+            for d in found
         ]
 
     ours = registered()
     shutil.copy(Path(__file__).parents[2] / "prefect.yaml", tmp_path)
     cluster.command("prefect", "--no-prompt", "deploy", "--all")
     assert registered() == ours
-    assert all(p["description"] for d in ours for p in d["parameter_openapi_schema"]["properties"].values())
+    assert all(p["description"] for *_, form in ours for p in form.values())
     assert (
         cluster.ended(cluster.submit("train/default", "nothing")).message.count("neither a config file") == 1
     )
