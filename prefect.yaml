@@ -20,6 +20,11 @@ deployments:
     work_pool: { name: skerry-cpu }
 
   - name: default
+    entrypoint: skerry.flows.islands.islands
+    parameters: { config: islands, overrides: [] }
+    work_pool: { name: skerry-cpu }
+
+  - name: default
     entrypoint: skerry.flows.services.inference
     work_pool: { name: skerry-gpu }
 

@@ -16,6 +16,7 @@ from prefect.exceptions import ObjectAlreadyExists, ObjectNotFound
 from prefect.settings import get_current_settings
 from pydantic import ValidationError
 
+from skerry.config.members import own_config, without_private_envs
 from skerry.config.placement import CPU_POOL, GPU_POOL
 from skerry.config.remote import upload_config
 from skerry.config.schema import Config
@@ -23,8 +24,10 @@ from skerry.errors import UserError, describe
 from skerry.flows.launch import require_answer
 from skerry.flows.orchestration import as_outage, pool_problem
 from skerry.hashing import digest
+from skerry.model.source import find_model
 from skerry.run.plan import Plan
 from skerry.storage.location import Location
+from skerry.sync.islands_run import agreed_info
 from skerry.terminal import show
 
 _PACKAGE = Path(__file__).parents[1]
@@ -55,9 +58,17 @@ def deploy(
         for entry in yaml.safe_load((_PACKAGE / "prefect.yaml").read_bytes())["deployments"]:
             show(f"Deployment {_register(client, entry)}")
         if config:
-            kind = "sweep" if config.sweep else "train"
+            kind = (
+                "train"
+                if config.island
+                else "sweep"
+                if config.sweep
+                else "islands"
+                if config.islands
+                else "train"
+            )
             entry = {
-                "name": config.name,
+                "name": "-".join(filter(None, [config.name, config.island])),
                 "entrypoint": f"skerry.flows.{kind}.{kind}",
                 "parameters": {"config": uri, "overrides": []},
             }
@@ -78,10 +89,10 @@ def _schedule(cron: str, timezone: str | None) -> DeploymentScheduleCreate:
 
 def _upload(config: Config, included: Sequence[Path]) -> str:
     """What would fail at night fails now. The URI holds a hash, so a run's config never changes under it."""
-    Plan(config)
-    store = Location(config.store)
+    readable = _checked(config)
+    store = Location(readable.store)
     try:
-        values = upload_config(config, included) | {"store": str(store)}
+        values = upload_config(config, included, readable) | {"store": str(Location(config.store))}
         file = store / ".uploads" / digest("config", values)[:24] / f"{config.name}.json"
         file.write_bytes(json.dumps(values, indent=1).encode())
     except OSError as error:
@@ -89,6 +100,27 @@ def _upload(config: Config, included: Sequence[Path]) -> str:
     if not store.is_remote:
         show(f"Note: the store {store} is a folder, so every worker must see it under that path")
     return str(file)
+
+
+def _checked(config: Config) -> Config:
+    """The config with only the envs whose files may be uploaded, and with the store that takes them."""
+    if config.islands and config.island:
+        own = own_config(config)
+        Plan(own)
+        store = config.islands.member(config.island).store or config.store
+        return config.model_copy(update={"envs": own.envs, "store": store})
+    public = without_private_envs(config)
+    if config.islands:
+        agreed_info(config, find_model(config.model, config.revision))
+    for env in config.envs:
+        if env not in public.envs and (env.system_prompt or env.prompt_template):
+            raise UserError(
+                f"the config goes to the shared store, and would take the private prompts of env "
+                f"{env.name!r} there; put them into its data, or start its island from a config of its own"
+            )
+    if public.envs:
+        Plan(public)
+    return public
 
 
 def _create_pool(client: SyncPrefectClient, name: str, kind: str, image: str | None) -> None:

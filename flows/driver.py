@@ -9,7 +9,7 @@ from contextlib import nullcontext
 from datetime import UTC, timedelta
 from functools import partial
 from pathlib import Path
-from typing import TypeVar
+from typing import Literal, TypeVar
 from uuid import UUID
 
 from prefect.client.orchestration import SyncPrefectClient
@@ -19,6 +19,7 @@ from prefect.exceptions import TerminationSignal
 from prefect.states import Cancelled
 
 from skerry.config.load import ConfigSource, Overrides, load_config
+from skerry.config.members import own_config
 from skerry.config.schema import Config
 from skerry.errors import TrainerLost, UserError
 from skerry.flows.orchestration import STANDBY_TAG, mark_crashed, this_flow_run, warnings_in_prefect
@@ -41,15 +42,17 @@ def drive(
     overrides: Overrides,
     work: Callable[[Config], T],
     progress: Callable[[Location], object] = lambda _: None,
+    on_workers: Literal["pools", "embedded"] = "pools",
 ) -> T | State:
     """Call `work` with the config as this flow run means it, and again if it loses its trainer.
 
     `progress` looks into the run's folder. Restarts are counted anew whenever its result has changed.
+    `on_workers` is the placement in a deployment's run, if the config names none.
     """
     configure_libraries()
     flow_run, client = this_flow_run()
     with warnings_in_prefect():
-        config, reason = _prepare(source, overrides, flow_run, client)
+        config, reason = _prepare(source, overrides, on_workers, flow_run, client)
         if reason:
             return Cancelled(name="Skipped", message=reason)
         mark = partial(progress, Location(config.store) / config.name)
@@ -72,14 +75,14 @@ def drive(
 
 
 def _prepare(
-    source: ConfigSource, overrides: Overrides, flow_run: FlowRun, client: SyncPrefectClient
+    source: ConfigSource, overrides: Overrides, on_workers: str, flow_run: FlowRun, client: SyncPrefectClient
 ) -> tuple[Config, str | None]:
     """The config, and why this flow run is not needed if it is not. A standby waits out an outage."""
     is_standby = REPLACES_LABEL in flow_run.labels
     deadline = time.monotonic() + (_STARTING.total_seconds() if is_standby else 0)
     while True:
         try:
-            config = _as_meant(load_config(source, overrides), flow_run)
+            config = own_config(_as_meant(load_config(source, overrides), on_workers, flow_run))
             if flow_run.deployment_id:
                 _require_lasting_store(config, flow_run, client)
             if is_standby:
@@ -94,11 +97,11 @@ def _prepare(
             time.sleep(10)
 
 
-def _as_meant(config: Config, flow_run: FlowRun) -> Config:
+def _as_meant(config: Config, on_workers: str, flow_run: FlowRun) -> Config:
     name = str(flow_run.labels.get(NAME_LABEL, config.name))
     if flow_run.auto_scheduled and flow_run.expected_start_time:
         name = f"{name[:84]}-{flow_run.expected_start_time.astimezone(UTC):%Y%m%dT%H%M%S}"
-    kind = config.placement.type or ("pools" if flow_run.deployment_id else "embedded")
+    kind = config.placement.type or (on_workers if flow_run.deployment_id else "embedded")
     return config.model_copy(
         update={"name": name, "placement": config.placement.model_copy(update={"type": kind})}
     )

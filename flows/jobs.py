@@ -4,6 +4,7 @@ import contextvars
 import logging
 import os
 import time
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 from uuid import UUID, uuid4
@@ -18,8 +19,16 @@ from prefect.settings import get_current_settings
 from prefect.states import Cancelled, Cancelling, Pending
 
 from skerry.config.placement import RoleConfig
+from skerry.config.schema import Config
 from skerry.errors import UserError
-from skerry.flows.orchestration import SERVICE_TAG, TRIAL_TAG, as_outage, pool_problem, this_flow_run
+from skerry.flows.orchestration import (
+    ISLAND_TAG,
+    SERVICE_TAG,
+    TRIAL_TAG,
+    as_outage,
+    pool_problem,
+    this_flow_run,
+)
 from skerry.hashing import digest
 from skerry.jobs.job import Job, JobState, Phase
 from skerry.jobs.process import ProcessJob
@@ -86,7 +95,6 @@ class Deployments:
         self._context = contextvars.copy_context()
 
     def start(self, name: str, role: Role, settings: RoleConfig, assignment: Location) -> Job:
-        variables = {"gpus": settings.gpus} | ({"image": settings.image} if settings.image else {})
         with as_outage():
             deployment = self._on_pool("inference" if role == "inference" else "trainer", settings.pool)
         return self._submit(
@@ -94,14 +102,34 @@ class Deployments:
             str(assignment),  # which names the run, the attempt, the role, the replica and the launch
             parameters={"assignment": str(assignment)},
             flow_run_name=f"{self._parent.name}/{name}",
-            job_variables=variables | settings.job_variables,
+            job_variables=_job_variables(settings),
             tags=[SERVICE_TAG],
         )
 
     def start_trial(self, name: str, key: str, parameters: dict[str, Any]) -> Job:
+        parent = self._parent
+        return self._start_run(name, key, parameters, TRIAL_TAG, parent.work_pool_name, parent.job_variables)
+
+    def start_island(
+        self, name: str, key: str, parameters: dict[str, Any], own: Config, pool: str | None
+    ) -> Job:
+        """One that has no services is itself the GPU job."""
+        role, usual, variables = (
+            own.placement.trainer,
+            self._parent.work_pool_name,
+            self._parent.job_variables,
+        )
+        if own.placement.type == "embedded":
+            gpus = (own.trainer.devices or 1) if role.gpus is None else role.gpus
+            usual, variables = role.pool, _job_variables(role.model_copy(update={"gpus": gpus}))
+        return self._start_run(name, key, parameters, ISLAND_TAG, pool or usual, variables)
+
+    def _start_run(
+        self, name: str, key: str, parameters: dict[str, Any], tag: str, pool: str | None, variables: Any
+    ) -> Job:
         with as_outage():
-            deployment = self._on_pool("train", self._parent.work_pool_name)
-        options = {"flow_run_name": name, "job_variables": self._parent.job_variables, "tags": [TRIAL_TAG]}
+            deployment = self._on_pool("train", pool)
+        options = {"flow_run_name": name, "job_variables": variables, "tags": [tag]}
         return self._submit(deployment, key, parameters=parameters, **options)
 
     def _submit(self, deployment: DeploymentResponse, key: str, **options: Any) -> Job:
@@ -133,20 +161,38 @@ class Deployments:
         return client.read_deployment(created)
 
 
-def start_subflow_process(flow: Flow[..., Any], name: str, key: str, parameters: dict[str, Any]) -> Job:
-    """A trial where there are no workers: its flow run is made here, and run by a child process."""
+def _job_variables(settings: RoleConfig) -> dict[str, Any]:
+    return (
+        {"gpus": settings.gpus}
+        | ({"image": settings.image} if settings.image else {})
+        | settings.job_variables
+    )
+
+
+def start_subflow_process(
+    flow: Flow[..., Any],
+    tag: str,
+    name: str,
+    key: str,
+    parameters: dict[str, Any],
+    variables: Mapping[str, str] = {},
+) -> Job:
+    """Where there are no workers: the flow run is made here, and run by a child process."""
     parent, client = this_flow_run()
     with as_outage():
         link = client.create_task_run(
-            Task(lambda: None, name="trial"), parent.id, f"{key}/{uuid4()}", state=Pending()
+            Task(lambda: None, name=tag.removeprefix("skerry-")),
+            parent.id,
+            f"{key}/{uuid4()}",
+            state=Pending(),
         )
-        flow_run = client.create_flow_run(
-            flow, name, parameters, tags=[TRIAL_TAG], parent_task_run_id=link.id
-        )
+        flow_run = client.create_flow_run(flow, name, parameters, tags=[tag], parent_task_run_id=link.id)
     environment = os.environ | get_current_settings().to_environment_variables(exclude_unset=True)
 
     def relay(line: str) -> None:
         if line.startswith("warning: "):
             logger.warning("%s: %s", name, line.removeprefix("warning: "))
 
-    return ProcessJob(python_command("skerry.flows.trial", flow_run.id), relay, environment)
+    return ProcessJob(
+        python_command("skerry.flows.subflow", flow_run.id), relay, {**environment, **variables}
+    )

@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 from uuid import UUID
 
 import httpx
-from prefect import get_client
+from prefect import get_client, get_run_logger
 from prefect.client.orchestration import SyncPrefectClient
 from prefect.client.schemas.filters import FlowRunFilter
 from prefect.client.schemas.objects import FlowRun, WorkerStatus
@@ -18,13 +18,20 @@ from prefect.settings import get_current_settings
 from prefect.states import Cancelled, Crashed
 
 from skerry.errors import UserError
-from skerry.terminal import without_credentials
+from skerry.terminal import printable, show, without_credentials
 
 SERVICE_TAG, TRIAL_TAG, STANDBY_TAG = "skerry-service", "skerry-trial", "skerry-standby"
+ISLAND_TAG = "skerry-island"
 
 
 def prefect_location() -> str:
     return without_credentials(get_current_settings().api.url or "Prefect's temporary server")
+
+
+def report(text: str) -> None:
+    """On the terminal, and in this flow run's log."""
+    show(text)
+    get_run_logger().info("%s", printable(text))
 
 
 def this_flow_run() -> tuple[FlowRun, SyncPrefectClient]:

@@ -20,8 +20,9 @@ from prefect.states import Scheduled
 
 from skerry.config.schema import Config
 from skerry.errors import UserError
-from skerry.flows.orchestration import STANDBY_TAG, TRIAL_TAG, as_outage
+from skerry.flows.orchestration import ISLAND_TAG, STANDBY_TAG, TRIAL_TAG, as_outage
 from skerry.jobs.restarts import Progress, Restarts
+from skerry.storage.location import Location
 
 logger = logging.getLogger(__name__)
 
@@ -105,7 +106,7 @@ class _Keeper(threading.Thread):
             if now > self._cancelled_at + _CANCEL_SECONDS:
                 os.kill(os.getpid(), signal.SIGTERM)
                 self.ended.set()
-        elif TRIAL_TAG not in self._flow_run.tags:  # its sweep restarts a trial
+        elif not {TRIAL_TAG, ISLAND_TAG} & set(self._flow_run.tags):  # which their parents restart
             self._put_off(self._used + 1)
 
     def _put_off(self, restarts: int) -> None:
@@ -116,6 +117,8 @@ class _Keeper(threading.Thread):
             return
         self.dismiss()
         assert own.deployment_id is not None
+        islands = self._config.islands
+        name = Location(islands.shared).name if islands and islands.shared else self._config.name
         self._standby = self._client.create_flow_run_from_deployment(
             own.deployment_id,
             name=f"{self._config.name}/restart-{restarts}",
@@ -124,7 +127,7 @@ class _Keeper(threading.Thread):
             work_queue_name=own.work_queue_name,
             state=state,
             tags={*own.tags, STANDBY_TAG},
-            labels={NAME_LABEL: self._config.name, REPLACES_LABEL: str(own.id), RESTARTS_LABEL: restarts},
+            labels={NAME_LABEL: name, REPLACES_LABEL: str(own.id), RESTARTS_LABEL: restarts},
         )
 
     def _waiting_standby(self) -> FlowRun | None:

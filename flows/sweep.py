@@ -3,21 +3,20 @@
 from functools import partial
 from typing import Any
 
-from prefect import flow, get_run_logger
+from prefect import flow
 from prefect.client.schemas.objects import State
 
 from skerry.config.schema import Config
 from skerry.errors import UserError
 from skerry.flows.driver import drive
 from skerry.flows.jobs import Deployments, start_subflow_process
-from skerry.flows.orchestration import prefect_location, this_flow_run
+from skerry.flows.orchestration import TRIAL_TAG, prefect_location, report, this_flow_run
 from skerry.flows.parameters import ConfigParameter, OverridesParameter
 from skerry.flows.train import train
 from skerry.monitors.mlflow_sweep import MlflowSweepMonitor
 from skerry.monitors.trials import describe_best, describe_trial
 from skerry.store.sweep_store import SweepStatus, scored_runs
 from skerry.sweeps.sweep import open_sweep
-from skerry.terminal import printable, show
 
 
 @flow(persist_result=False, result_serializer="json", retries=0)
@@ -33,7 +32,7 @@ def sweep(config: ConfigParameter, overrides: OverridesParameter = None) -> Swee
 
 def _search(source: ConfigParameter, overrides: OverridesParameter, settings: Config) -> SweepStatus:
     has_workers = this_flow_run()[0].deployment_id is not None
-    start = Deployments().start_trial if has_workers else partial(start_subflow_process, train)
+    start = Deployments().start_trial if has_workers else partial(start_subflow_process, train, TRIAL_TAG)
 
     def start_run(name: str, key: str, own: dict[str, Any]) -> Any:
         return start(name, key, {"config": source, "overrides": own})
@@ -42,17 +41,12 @@ def _search(source: ConfigParameter, overrides: OverridesParameter, settings: Co
         open_sweep(settings, source, overrides, start_run) as search,
         MlflowSweepMonitor(search.store, search.info) as mlflow,
     ):
-        _report(f"Sweep {search.store.root}\n  Prefect: {prefect_location()}\n  MLflow: {mlflow.location}")
+        report(f"Sweep {search.store.root}\n  Prefect: {prefect_location()}\n  MLflow: {mlflow.location}")
         for trial in search.run():
-            _report(describe_trial(trial, search.info.settings.objective))
+            report(describe_trial(trial, search.info.settings.objective))
             mlflow.log_status(search.store.status())
         mlflow.log_status(status := search.store.status())
         if status.best is None:
             raise UserError(f"every trial failed; {describe_trial(status.trials[0], status.objective)}")
-    _report(describe_best(status))
+    report(describe_best(status))
     return search.store.status()
-
-
-def _report(text: str) -> None:
-    show(text)
-    get_run_logger().info("%s", printable(text))

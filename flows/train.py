@@ -21,6 +21,7 @@ from skerry.tasks.evaluate import evaluate
 from skerry.tasks.filter import filter_groups
 from skerry.tasks.publish import export_model, publish_weights
 from skerry.tasks.rollouts import generate_rollouts
+from skerry.tasks.sync import sync_weights
 from skerry.tasks.train_step import train_step
 
 
@@ -71,6 +72,8 @@ def _train_to_the_end(run: Run, console: ConsoleMonitor, mlflow: MlflowMonitor) 
             rollouts = [generate_rollouts(run, policy, pending, env) for env in pending.envs]
             pending = filter_groups(run, pending, rollouts)
         update = train_step(run, pending)
+        if run.membership:  # this run is an island
+            update = sync_weights(run, update)
         policy = publish_weights(run, update)
 
         record = run.end_step()

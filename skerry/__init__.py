@@ -8,10 +8,11 @@ from skerry import rewards
 from skerry.errors import UserError
 
 if TYPE_CHECKING:
+    from skerry.store.islands_status import IslandsStatus
     from skerry.store.status import Status
     from skerry.store.sweep_store import SweepStatus
 
-__all__ = ["UserError", "rewards", "sweep", "train"]
+__all__ = ["UserError", "islands", "rewards", "sweep", "train"]
 
 
 def train(
@@ -43,3 +44,21 @@ def sweep(
     from skerry.flows.launch import launch_flow
 
     return launch_flow("sweep", config, overrides)
+
+
+def islands(
+    config: str | PathLike[str] | Mapping[str, Any],
+    overrides: Sequence[str] | Mapping[str, Any] | None = None,
+    *,
+    island: str | None = None,
+) -> "IslandsStatus | Status":
+    """Run or resume the config's islands, as `skerry islands` does, and return their status.
+
+    With `island`, run only that member, here, and return its own status.
+    """
+    from skerry.config.load import parse_overrides
+    from skerry.flows.launch import launch_flow
+
+    if island is None:
+        return launch_flow("islands", config, overrides)
+    return launch_flow("train", config, dict(parse_overrides(overrides)) | {"island": island})

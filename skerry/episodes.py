@@ -122,6 +122,8 @@ class Sample:
     regularised: bool = False  # the `rl` loss has a term that needs no advantage
     # With several turns, `completion` holds the replies between them: SAMPLED, TEMPLATE or a reply's role.
     origins: list[str] | None = None
+    outcome: float | None = None  # the reward that a critic is to learn to expect
+    values: list[float] | None = None  # what it expects before each token
 
     @property
     def ids(self) -> tuple[int, ...]:
@@ -141,7 +143,7 @@ class Sample:
     @property
     def has_signal(self) -> bool:
         """Whether any loss term on this sample can be other than zero."""
-        return any(
+        return self.outcome is not None or any(
             any(weights) and (component != "rl" or self.regularised or any(self.advantages or ()))
             for component, weights in self.weights.items()
         )

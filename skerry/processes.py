@@ -14,6 +14,12 @@ def python_command(module: str, *arguments: object) -> list[str]:
     return [sys.executable, "-P", "-m", module, *map(str, arguments)]
 
 
+def threads_for_each(processes: int) -> dict[str, str]:
+    """The environment in which that many share this machine's cores, unless the user has said how."""
+    share = max(1, (os.cpu_count() or 1) // processes)
+    return {"OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", str(share))}
+
+
 class Child:
     """A process in a group with a watchdog that kills the group when its pipe from this process closes.
 

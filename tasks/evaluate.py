@@ -26,7 +26,8 @@ def evaluate(run: Run, policy: PolicyRef) -> list[EvalRecord]:
     results = []
     for env in run.plan.envs.values():
         if env.eval_tasks:
-            client = _base_model_client(run, env.name) if policy.step == 0 else run.engine
+            is_base = policy.step == policy.version == 0  # an island may start from later weights
+            client = _base_model_client(run, env.name) if is_base else run.engine
             results.append(run.runtime.wait(evaluate_env(env, client, run.config.eval, policy.step)))
     records = [record for record, _ in results]
     run.record_evaluation(records, [group for _, groups in results for group in groups])

@@ -11,6 +11,7 @@ from skerry.algorithms.opd import Opd
 from skerry.algorithms.opsd import Opsd
 from skerry.algorithms.rae import Rae
 from skerry.algorithms.rloo import Rloo
+from skerry.algorithms.sao import Sao
 from skerry.algorithms.sft import Sft
 from skerry.config.learning import AlgorithmConfig
 from skerry.errors import UserError
@@ -28,6 +29,7 @@ _BUILT_IN: dict[str, Any] = {
     "sft": Sft,
     "opd": Opd,
     "opsd": Opsd,
+    "sao": Sao,
 }
 
 

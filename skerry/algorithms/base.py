@@ -44,6 +44,9 @@ class Algorithm:
     def batch_finished(self, groups: Sequence[Group]) -> None:
         """Called with the env's kept and skipped groups, just before the step trains."""
 
+    def values_estimated(self, groups: Sequence[Group]) -> None:
+        """In a run with a critic, called after that with the kept groups, whose samples now have `values`."""
+
     def checkpoint_state(self) -> dict[str, Any]:
         """What a resumed run needs, as JSON values.
 

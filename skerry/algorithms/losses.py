@@ -71,6 +71,12 @@ def gspo(tokens: Streams, low: float, high: float) -> Tensor:
     return _clipped(_exp(mean), tokens.advantages, low, high)
 
 
+def sao(tokens: Streams, low: float, high: float) -> Tensor:
+    """With a gradient through the ratio, the sign would flip for tokens less likely than 1/e."""
+    ratio = tokens.ratio.detach()
+    return -ratio * tokens.advantages * tokens.logprobs * ((low < ratio) & (ratio < high))
+
+
 def _clipped(ratio: Tensor, advantages: Tensor, low: float, high: float) -> Tensor:
     return -torch.minimum(ratio * advantages, ratio.clamp(1 - low, 1 + high) * advantages)
 

@@ -5,13 +5,16 @@ import sys
 import time
 from contextlib import ExitStack, closing, redirect_stdout
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from cyclopts import App, CycloptsError, Parameter, validators
 
 from skerry.errors import UserError, describe
 from skerry.libraries import configure_libraries
 from skerry.terminal import printable, printed_warnings, show
+
+if TYPE_CHECKING:
+    from skerry.config.schema import Config
 
 app = App(
     name="skerry",
@@ -47,9 +50,7 @@ def train(
 @app.command(sort_key=1)
 def check(config: ConfigName, /, *, overrides: Settings = None, json: AsJson = False) -> None:
     """Validate a config, its data and its rewards, without loading weights."""
-    from skerry.config.load import load_config
-
-    settings = load_config(config, overrides)
+    settings = _own_config(config, overrides)
 
     from skerry.cli.reports import describe_check
     from skerry.run.check import check_config
@@ -75,9 +76,7 @@ def evaluate(
     json: AsJson = False,
 ) -> None:
     """Score a model, by default the config's, on the held-out data."""
-    from skerry.config.load import load_config
-
-    settings = load_config(config, overrides)
+    settings = _own_config(config, overrides)
 
     from skerry.cli.reports import describe_evaluation, evaluation_json
     from skerry.run.evaluate import evaluate_config, with_model
@@ -89,8 +88,10 @@ def evaluate(
 
 @app.command(sort_key=3)
 def status(run: Annotated[str, Parameter(help="STORE/NAME.")], /, *, json: AsJson = False) -> None:
-    """Show a run's state, steps and evaluations, or a sweep's trials."""
-    from skerry.cli.reports import describe_status, describe_sweep
+    """Show a run's state, steps and evaluations, a sweep's trials, or islands and their rounds."""
+    from skerry.cli.reports import describe_islands, describe_status, describe_sweep
+    from skerry.store.islands_status import read_islands_status
+    from skerry.store.islands_store import IslandsStore
     from skerry.store.run_store import RunStore
     from skerry.store.status import read_status
     from skerry.store.sweep_store import SweepStore
@@ -98,9 +99,12 @@ def status(run: Annotated[str, Parameter(help="STORE/NAME.")], /, *, json: AsJso
     if SweepStore(run).info():
         trials = SweepStore(run).status()
         _print(trials.model_dump(mode="json") if json else describe_sweep(trials))
-        return
-    found = read_status(RunStore(run))
-    _print(found.model_dump() if json else describe_status(found))
+    elif IslandsStore(run).info():
+        together = read_islands_status(IslandsStore(run))
+        _print(together.model_dump() if json else describe_islands(together))
+    else:
+        found = read_status(RunStore(run))
+        _print(found.model_dump() if json else describe_status(found))
 
 
 @app.command(sort_key=4)
@@ -122,16 +126,15 @@ def export(
         register: Also upload it to MLflow, as a new version of the registered model of this name.
     """
     from skerry.monitors.registry import register_model
-    from skerry.run.export import export_checkpoint
+    from skerry.run.export import export_run
     from skerry.storage.location import Location
-    from skerry.store.run_store import RunStore
 
-    store = RunStore(run)
     with printed_warnings():
-        folder, number = export_checkpoint(store, step, merge, Location(output) if output else None)
-    show(f"Step {number}: {folder}")
+        done = export_run(run, step, merge, Location(output) if output else None)
+    show(f"{done.unit} {done.number}: {done.folder}")
     if register:
-        show(f"Registered as {register}, version {register_model(register, folder, store, number)}")
+        version = register_model(register, done.folder, done.run_id, done.experiment, done.number)
+        show(f"Registered as {register}, version {version}")
 
 
 @app.command(sort_key=5)
@@ -143,6 +146,33 @@ def sweep(config: ConfigName, /, *, overrides: Settings = None) -> None:
 
 
 @app.command(sort_key=6)
+def islands(
+    config: ConfigName,
+    /,
+    *,
+    overrides: Settings = None,
+    island: Annotated[str | None, Parameter(help="Run only this member, here, and no syncer.")] = None,
+) -> None:
+    """Train one model on the config's islands. The same command again resumes."""
+    from skerry import islands
+
+    islands(config, overrides, island=island)
+
+
+@app.command(sort_key=7)
+def audit(run: Annotated[str, Parameter(help="STORE/NAME, of islands.")], /, *, json: AsJson = False) -> None:
+    """Check the hash chain of all rounds, and recompute the kept ones. Exits 1 if one is wrong."""
+    from skerry.cli.reports import describe_audit
+    from skerry.store.islands_store import IslandsStore
+    from skerry.sync.audit import audit
+
+    result = audit(IslandsStore(run))
+    _print(result.model_dump() if json else describe_audit(result))
+    if result.problem:
+        sys.exit(1)
+
+
+@app.command(sort_key=8)
 def deploy(
     config: ConfigName | None = None,
     /,
@@ -176,7 +206,7 @@ def deploy(
         )
 
 
-@app.command(sort_key=7)
+@app.command(sort_key=9)
 def ui(*, prefect_port: int = 4200, mlflow_port: int = 5000) -> None:
     """Serve the embedded Prefect and MLflow UIs on loopback, until interrupted.
 
@@ -199,6 +229,13 @@ def ui(*, prefect_port: int = 4200, mlflow_port: int = 5000) -> None:
             time.sleep(1)
             for server in servers:
                 server.require_alive()
+
+
+def _own_config(config: str, overrides: list[str] | None) -> "Config":
+    from skerry.config.load import load_config
+    from skerry.config.members import own_config
+
+    return own_config(load_config(config, overrides))
 
 
 def _print(output: str | dict[str, Any]) -> None:

@@ -1,17 +1,20 @@
-"""The text that `check`, `eval` and `status` print."""
+"""The text that `check`, `eval`, `status` and `audit` print."""
 
 from collections.abc import Sequence
 from textwrap import indent
 from typing import TYPE_CHECKING, Any
 
 from skerry.episodes import Group
+from skerry.monitors.rounds import describe_outcome, describe_round
 from skerry.monitors.trials import describe_best, describe_trial
 from skerry.records import EvalRecord
 
 if TYPE_CHECKING:
     from skerry.run.check import CheckReport
+    from skerry.store.islands_status import IslandsStatus
     from skerry.store.status import Status
     from skerry.store.sweep_store import SweepStatus
+    from skerry.sync.audit import Audit
 
 Evaluation = Sequence[tuple[EvalRecord, list[Group]]]
 
@@ -89,6 +92,17 @@ def describe_sweep(status: "SweepStatus") -> str:
     trials = [describe_trial(trial, status.objective) for trial in status.trials]
     state = "running" if status.is_running else "not running"
     return "\n".join([f"{status.sweep}: a sweep, {state}", *trials, describe_best(status)])
+
+
+def describe_islands(status: "IslandsStatus") -> str:
+    return "\n".join([*map(describe_round, status.rounds[-_SHOWN_STEPS:]), describe_outcome(status)])
+
+
+def describe_audit(audit: "Audit") -> str:
+    if audit.problem:
+        return f"Round {audit.wrong_round} is wrong: {audit.problem}"
+    recomputed = ", ".join(map(str, audit.recomputed)) or "none"
+    return f"The hash chain holds over {audit.rounds} records. Rounds recomputed: {recomputed}."
 
 
 def _samples(groups: Sequence[Group]) -> list[dict[str, Any]]:

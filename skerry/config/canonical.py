@@ -9,13 +9,12 @@ from skerry.config.environments import SecRLEnvConfig
 from skerry.config.inference import EndpointSettings, FrozenConfig
 from skerry.config.references import CODE_KEYS
 from skerry.config.schema import Config, EnvConfig, RewardConfig
-from skerry.hashing import digest
 
 # Settings that say how long, where or how visibly a run trains. They may change on resume.
 _INCIDENTAL: dict[type[BaseModel], set[str]] = {
     Config: {
         *("name", "store", "cache", "steps", "reward_workers"),
-        *("trainer", "inference", "checkpoint", "eval", "mlflow", "placement", "sweep"),
+        *("trainer", "inference", "checkpoint", "eval", "mlflow", "placement", "sweep", "islands", "island"),
     },
     EnvConfig: {"eval_data", "timeout_seconds", "max_concurrent", "isolate"},
     SecRLEnvConfig: {"url", "key_env", "key_file", "capacity_seconds", "close_seconds"},
@@ -23,8 +22,6 @@ _INCIDENTAL: dict[type[BaseModel], set[str]] = {
     FrozenConfig: {"base_url", "cache", *EndpointSettings.model_fields},
 }
 _LOCATIONS = {"model", "data", *CODE_KEYS}
-_SPEC_KEYS = {"loss", "max_policy_age", "group_size", "refill", "refill_slots", "retry_slots"}
-_ENV_SPEC_KEYS = {"algorithm", "filters", "sampling", "max_turns", "max_episode_tokens"}
 
 
 class ResolvedConfig(BaseModel):
@@ -39,41 +36,40 @@ class ResolvedConfig(BaseModel):
         """Hashes drop the defaults, so that a setting added in a later release changes none."""
         config = self.config
         envs = [env.model_copy(update={"sampling": config.sampling_for(env)}) for env in config.envs]
-        values = _canonical(config.model_copy(update={"envs": envs}), self.contents, defaults == "drop")
+        values = canonical(config.model_copy(update={"envs": envs}), self.contents, defaults == "drop")
         return values | ({} if config.optimizer.schedule == "constant" else {"steps": config.steps})
 
-    def spec_sha256(self) -> str:
-        """A hash of how the run learns, leaving out what it learns from."""
-        values = self.canonical("drop")
-        envs = {digest("env", {k: env[k] for k in _ENV_SPEC_KEYS & set(env)}) for env in values["envs"]}
-        return digest("spec", {key: values[key] for key in _SPEC_KEYS & set(values)} | {"envs": sorted(envs)})
-
     def differences(self, earlier: "ResolvedConfig") -> list[str]:
-        return list(_differences(earlier.canonical(), self.canonical(), ""))
+        return list(differences(earlier.canonical(), self.canonical()))
 
 
-def _canonical(value: Any, contents: Mapping[str, str], drop_defaults: bool, key: str = "") -> Any:
+def canonical(
+    value: Any, contents: Mapping[str, str] = {}, drop_defaults: bool = False, key: str = ""
+) -> Any:
+    """As JSON values, with each location replaced by its entry in `contents`."""
     if isinstance(value, list | tuple):
-        return [_canonical(item, contents, drop_defaults, key) for item in value]
+        return [canonical(item, contents, drop_defaults, key) for item in value]
     if key in _LOCATIONS and (key == "data" or isinstance(value, str)):
         return contents.get(str(value), str(value))
     if isinstance(value, BaseModel):
         return {
-            name: _canonical(getattr(value, name), contents, drop_defaults, name)
+            name: canonical(getattr(value, name), contents, drop_defaults, name)
             for name, field in type(value).model_fields.items()
             if name not in _INCIDENTAL.get(type(value), ())
             and not (drop_defaults and name != "type" and getattr(value, name) == field.default)
         }
+    if isinstance(value, dict):  # a free-form table, whose keys name no location
+        return {name: canonical(item) for name, item in value.items()}
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
-def _differences(old: Any, new: Any, key: str) -> Iterator[str]:
+def differences(old: Any, new: Any, key: str = "") -> Iterator[str]:
     if isinstance(old, dict) and isinstance(new, dict):
         for name in old | new:
-            yield from _differences(old.get(name), new.get(name), f"{key}.{name}".lstrip("."))
+            yield from differences(old.get(name), new.get(name), f"{key}.{name}".lstrip("."))
     elif isinstance(old, list) and isinstance(new, list) and len(old) == len(new):
         for index, pair in enumerate(zip(old, new, strict=True)):
-            yield from _differences(*pair, f"{key}.{index}")
+            yield from differences(*pair, f"{key}.{index}")
     elif old != new:
         yield f"{key}: {_brief(old)} -> {_brief(new)}"
 

@@ -14,12 +14,13 @@ from pydantic import (
     model_validator,
 )
 
+from skerry.config.built_ins import with_built_in_named
 from skerry.config.environments import GROUP_CHECK, EnvironmentConfig, SecRLEnvConfig
 from skerry.config.inference import FrozenConfig, Url, VariableName
 from skerry.config.learning import AlgorithmConfig, FunctionConfig, GrpoConfig, ImportPath
 from skerry.config.section import Section
 from skerry.config.sources import DataSource, TasksetData, source_kind
-from skerry.config.validation import Name, require_distinct, with_default
+from skerry.config.validation import Name, require_distinct, type_of, with_default
 from skerry.episodes import ENVIRONMENT
 
 COMPARING = ("grpo", "rloo", "max_rl", "echo", "hierarchical_grpo")
@@ -124,6 +125,7 @@ class EnvConfig(Section):
     def _fill_dependent_defaults(cls, values: Any) -> Any:
         if not isinstance(values, dict):
             return values
+        values = with_built_in_named(values, "algorithm", "skerry.algorithms")
         source = source_kind(values.get("data"))
         if isinstance(values.get("environment"), str):
             values = values | {"environment": {"import_path": values["environment"]}}
@@ -134,10 +136,10 @@ class EnvConfig(Section):
         values = with_default(
             with_default(values, "algorithm", "type", "grpo"), "environment", "type", "custom"
         )
-        if _type_of(values.get("environment")) == "secrlenv":
+        if type_of(values.get("environment")) == "secrlenv":
             return {"filters": [GROUP_CHECK]} | values
         # rae's advantages are final only once the batch is, which is after the filters.
-        return {"filters": []} | values if _type_of(values.get("algorithm")) == "rae" else values
+        return {"filters": []} | values if type_of(values.get("algorithm")) == "rae" else values
 
     @model_validator(mode="after")
     def _check_combinations(self) -> Self:
@@ -152,14 +154,14 @@ class EnvConfig(Section):
     def reward_user(self) -> str | None:
         """A setting that cannot do without rewards."""
         needs = {
-            self.algorithm.type: self.algorithm.type in (*COMPARING, "rae"),
+            self.algorithm.type: self.algorithm.type in (*COMPARING, "rae", "sao"),
             "eval_data": self.eval_data,
             "difficulty_pool": self.difficulty_pool,
         }
         return next((name for name, is_used in needs.items() if is_used), None)
 
     def _turn_conflicts(self) -> Iterator[str]:
-        kind, environment = self.algorithm.type, _type_of(self.environment)
+        kind, environment = self.algorithm.type, type_of(self.environment)
         if self.tools and environment:
             yield "`tools` are an environment of their own, so set them or `environment`, not both"
         if {isinstance(source, TasksetData) for source in filter(None, [self.data, self.eval_data])} != {
@@ -189,7 +191,3 @@ class EnvConfig(Section):
             yield f"secrlenv's only filter is {GROUP_CHECK}, without args; leave `filters` out"
         elif self.rewards or self.on_error is not None:
             yield "secrlenv trains on signed outcomes alone, so it cannot have `rewards` or `on_error`"
-
-
-def _type_of(table: Any) -> Any:
-    return table.get("type") if isinstance(table, dict) else getattr(table, "type", None)

@@ -1,8 +1,8 @@
 """Settings of algorithms, losses and filters."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, JsonValue, NonNegativeFloat, PositiveFloat, model_validator
+from pydantic import Field, JsonValue, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 
 from skerry.config.inference import FrozenConfig
 from skerry.config.section import Section
@@ -65,6 +65,28 @@ class OpsdConfig(Section):
     )
 
 
+class CriticConfig(Section):
+    reward_range: tuple[float, float] = (0.0, 1.0)
+    bins: Annotated[int, Field(ge=2)] = 51
+    sigma: PositiveFloat = 0.75
+    """Of the Gaussian around the reward that it is trained towards, in bins."""
+    updates: PositiveInt = 2
+    """For each of the policy's."""
+    lr_scale: PositiveFloat = 5.0
+    """Times the policy's rate."""
+
+    @model_validator(mode="after")
+    def _check_range(self) -> Self:
+        if self.reward_range[0] >= self.reward_range[1]:
+            raise ValueError("reward_range is [lowest, highest]")
+        return self
+
+
+class SaoConfig(Section):
+    type: Literal["sao"] = "sao"
+    critic: CriticConfig = CriticConfig()
+
+
 class CustomAlgorithmConfig(Section):
     type: Literal["custom"] = "custom"
     import_path: ImportPath
@@ -81,6 +103,7 @@ AlgorithmConfig = Annotated[
     | SftConfig
     | OpdConfig
     | OpsdConfig
+    | SaoConfig
     | CustomAlgorithmConfig,
     Field(discriminator="type"),
 ]
@@ -127,6 +150,12 @@ class GspoConfig(_Loss):
     high: PositiveFloat = 4e-4
 
 
+class SaoLossConfig(_Loss):
+    type: Literal["sao"] = "sao"
+    low: Annotated[float, Field(ge=0, lt=1)] = 0.2
+    high: Annotated[float, Field(gt=1)] = 4.0
+
+
 class CustomLossConfig(_Loss):
     type: Literal["custom"] = "custom"
     import_path: ImportPath
@@ -134,7 +163,14 @@ class CustomLossConfig(_Loss):
 
 
 LossConfig = Annotated[
-    IpoConfig | DppoConfig | IcepopConfig | ClipConfig | CispoConfig | GspoConfig | CustomLossConfig,
+    IpoConfig
+    | DppoConfig
+    | IcepopConfig
+    | ClipConfig
+    | CispoConfig
+    | GspoConfig
+    | SaoLossConfig
+    | CustomLossConfig,
     Field(discriminator="type"),
 ]
 

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from skerry.config.built_ins import FUNCTION_MODULES
 from skerry.config.references import CODE_KEYS
 
 DATA_FORMATS = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
@@ -34,7 +35,7 @@ def anchor_paths(values: dict[str, Any], folders: Sequence[Path]) -> None:
         if ":" not in reference:
             return reference
         where, _, name = reference.rpartition(":")
-        if where == "skerry.rewards":
+        if where in FUNCTION_MODULES:
             return name
         if where.endswith(".py"):
             return f"{absolute(where)}:{name}"

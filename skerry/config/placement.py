@@ -9,6 +9,8 @@ from skerry.config.section import Section
 
 CPU_POOL, GPU_POOL = "skerry-cpu", "skerry-gpu"
 
+PoolName = Annotated[str, Field(pattern=r"^[^/%&><]+$")]
+
 _SECRET_NAME = re.compile(r"(^|[_-])(key|token|secret|password)(_id)?$", re.IGNORECASE)
 
 
@@ -22,7 +24,7 @@ def _refuse_secrets(variables: dict[str, JsonValue]) -> dict[str, JsonValue]:
 
 
 class RoleConfig(Section):
-    pool: Annotated[str, Field(pattern=r"^[^/%&><]+$")] = GPU_POOL
+    pool: PoolName = GPU_POOL
     image: str | None = None
     gpus: NonNegativeInt | None = None
     """For each job. By default, as many as the role's devices."""

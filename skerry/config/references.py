@@ -17,7 +17,7 @@ def sections(value: Any) -> Iterator[BaseModel]:
         yield from sections(item)
 
 
-def code_references(config: BaseModel) -> list[str]:
+def code_references(config: BaseModel | list[Any]) -> list[str]:
     """The user's own code, without the built-ins."""
     values = [value for section in sections(config) for key, value in section if key in CODE_KEYS]
     items = [item for value in values for item in (value if isinstance(value, list) else [value])]

@@ -49,18 +49,28 @@ def fetch_code(values: dict[str, Any]) -> dict[str, Any]:
     return dict(_map_texts(values, fetch))
 
 
+def learning_code(config: Config) -> list[str]:
+    """The user's code that decides how the run learns."""
+    return code_references([config.loss, *([env.algorithm, env.filters] for env in config.envs)])
+
+
 def local_models(config: Config) -> list[str]:
     frozen = [s.model for s in sections(config) if isinstance(s, FrozenConfig) and not s.base_url]
     return [model for model in [config.model, *frozen] if Path(model).is_dir()]
 
 
-def upload_config(config: Config, included: Sequence[Path] = ()) -> dict[str, Any]:
-    """Copy the local data, code and models into the store. Returns config values that name the copies."""
-    data = {source for env in config.envs for source in (env.data, env.eval_data) if isinstance(source, str)}
+def upload_config(
+    config: Config, included: Sequence[Path] = (), part: Config | None = None
+) -> dict[str, Any]:
+    """Copy the local data, code and models into the store. Returns config values that name the copies.
+
+    With `part`, only what its envs need goes, and to its store.
+    """
+    part = part or config
+    data = {source for env in part.envs for source in (env.data, env.eval_data) if isinstance(source, str)}
     files = [file for file in data if "://" not in file]
-    return relocated(
-        config, upload(config, [*files, *local_models(config)], code_references(config), included)
-    )
+    code = list(dict.fromkeys([*code_references(part), *learning_code(config)]))
+    return relocated(config, upload(part, [*files, *local_models(part)], code, included))
 
 
 def upload(

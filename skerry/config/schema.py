@@ -12,15 +12,18 @@ from pydantic import (
     model_validator,
 )
 
+from skerry.config.built_ins import with_built_in_named
 from skerry.config.env import COMPARING, EnvConfig, RendererConfig, RewardConfig, TopP
 from skerry.config.environments import SecRLEnvConfig
 from skerry.config.inference import FrozenConfig, InferenceConfig, VllmConfig
-from skerry.config.learning import IpoConfig, LossConfig
+from skerry.config.islands import IslandsConfig
+from skerry.config.learning import CriticConfig, IpoConfig, LossConfig, SaoConfig
 from skerry.config.placement import PlacementConfig
 from skerry.config.section import Section
 from skerry.config.sources import HubData
 from skerry.config.sweep import SweepConfig
-from skerry.config.validation import Name, require_distinct, with_default
+from skerry.config.trainer import TrainerConfig
+from skerry.config.validation import Name, require_distinct, type_of, with_default
 
 __all__ = [
     "CheckpointConfig",
@@ -68,20 +71,6 @@ class LoraConfig(Section):
     """Twice the rank by default."""
     target_modules: Annotated[list[str], Field(min_length=1)] | None = None
     """All linear layers but the output's by default."""
-
-
-class TrainerConfig(Section):
-    device: Annotated[str, Field(pattern=r"^(auto|cpu|cuda(:\d+)?)$")] = "auto"
-    dtype: Literal["auto", "float32", "bfloat16"] = "auto"
-    """For compute: bfloat16 on a GPU that has it, else float32. Master weights are always float32."""
-    devices: PositiveInt | None = None
-    """On each node. By default `placement.trainer.gpus` on a pool of its own, and else 1."""
-    nodes: PositiveInt = 1
-    micro_batch_tokens: PositiveInt | None = None
-    """Distinct tokens in one forward pass. It changes memory and speed, not the gradient."""
-    activation_checkpointing: bool = False
-    max_mismatch_kl: PositiveFloat | None = None
-    """Sampler and trainer may disagree this much before the run stops."""
 
 
 class CheckpointConfig(Section):
@@ -153,6 +142,10 @@ class Config(Section):
     placement: PlacementConfig = PlacementConfig()
     sweep: SweepConfig | None = None
     """What `skerry sweep` searches. The other commands leave it aside."""
+    islands: IslandsConfig | None = None
+    """What `skerry islands` starts. Without `island`, the other commands leave it aside."""
+    island: Name | None = None
+    """Train as this member of `islands`."""
     envs: list[EnvConfig] = Field(min_length=1)
 
     @model_validator(mode="before")
@@ -160,7 +153,11 @@ class Config(Section):
     def _fill_dependent_defaults(cls, values: Any) -> Any:
         if isinstance(values, dict) and values.get("lora") is not None:
             values = with_default({"optimizer": {}} | values, "optimizer", "lr", 1e-5)
-        return with_default(with_default(values, "loss", "type", "ipo"), "inference", "type", "local")
+        loss, envs = "ipo", values.get("envs") if isinstance(values, dict) else None
+        if isinstance(envs, list) and {_algorithm_of(env) for env in envs} == {"sao"}:
+            values, loss = {"group_size": 1, "loss": {}} | values, "sao"
+        values = with_built_in_named(values, "loss", "skerry.algorithms.losses")
+        return with_default(with_default(values, "loss", "type", loss), "inference", "type", "local")
 
     @model_validator(mode="after")
     def _check_across_sections(self) -> Self:
@@ -170,7 +167,27 @@ class Config(Section):
                 raise ValueError(f"env {env.name!r}: {problem}")
         if isinstance(self.inference, VllmConfig) and self.inference.sleep and self.max_policy_age:
             raise ValueError("a vLLM that sleeps cannot sample while the trainer steps (max_policy_age)")
+        if len(self._critics) > 1:
+            raise ValueError("a run has one critic, so all sao envs need the same algorithm.critic")
+        if self.islands:
+            self.islands.require_fit([env.name for env in self.envs], self.island)
+        elif self.island:
+            raise ValueError("`island` names a member of [islands], which this config lacks")
         return self
+
+    @property
+    def chat_template(self) -> str | None:
+        """The one that replaces the model's own, if the envs agree on it."""
+        first, *others = {env.renderer_config.chat_template for env in self.envs}
+        return first if isinstance(first, str) and not others else None
+
+    @property
+    def critic(self) -> CriticConfig | None:
+        return next(iter(self._critics), None)
+
+    @property
+    def _critics(self) -> set[CriticConfig]:
+        return {env.algorithm.critic for env in self.envs if isinstance(env.algorithm, SaoConfig)}
 
     def _conflicts(self, env: EnvConfig) -> Iterator[str]:
         kind, sampling = env.algorithm.type, self.sampling_for(env)
@@ -197,3 +214,7 @@ class Config(Section):
     def needs_top_p_alone(self, env: EnvConfig) -> bool:
         sampling = self.sampling_for(env)
         return self.uses_live_policy(env) and sampling.top_p < 1 and not sampling.top_k
+
+
+def _algorithm_of(env: Any) -> str:
+    return str(type_of(env.get("algorithm"))) if isinstance(env, dict) else ""

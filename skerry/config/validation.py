@@ -24,3 +24,7 @@ def with_default(values: Any, table: str, key: str, default: object) -> Any:
     if isinstance(values, dict) and isinstance(values.get(table), dict):
         return values | {table: {key: default} | values[table]}
     return values
+
+
+def type_of(table: Any) -> Any:
+    return table.get("type") if isinstance(table, dict) else getattr(table, "type", None)

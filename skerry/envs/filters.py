@@ -28,7 +28,7 @@ def truncated(group: Group, max_share: float = 0.0) -> Verdict:
     return "keep" if fmean(episode.truncated for episode in group.episodes) <= max_share else "skip"
 
 
-_BUILT_IN: dict[str, Callable[..., Verdict]] = {
+BUILT_IN_FILTERS: dict[str, Callable[..., Verdict]] = {
     f.__name__: f for f in (zero_advantage, reward_range, truncated, secrlenv_group_check)
 }
 
@@ -38,13 +38,13 @@ class Filter:
         self.name, self._config = config.name, config
         if ":" in config.function:
             self._function = import_object(config.function)
-        elif config.function in _BUILT_IN:
-            self._function = _BUILT_IN[config.function]
+        elif config.function in BUILT_IN_FILTERS:
+            self._function = BUILT_IN_FILTERS[config.function]
             if not all(isinstance(value, int | float) for value in config.args.values()):
                 raise UserError(f"the args of filter {self.name!r} must be numbers")
         else:
             raise UserError(
-                f"{config.function!r} is not a built-in filter ({', '.join(_BUILT_IN)}); "
+                f"{config.function!r} is not a built-in filter ({', '.join(BUILT_IN_FILTERS)}); "
                 "name your own as 'file.py:function'"
             )
         try:

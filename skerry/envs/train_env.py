@@ -192,6 +192,10 @@ class TrainEnv:
                 pairs = zip(sample.weights[component], sample.sampled, strict=True)
                 sample.weights[component] = [weight if is_own else 0.0 for weight, is_own in pairs]
 
+    def use_values(self, groups: Sequence[Group]) -> None:
+        with self._blaming_algorithm():
+            self.algorithm.values_estimated(groups)
+
     @cached_property
     def eval_basis(self) -> str:
         """Evaluations can be compared only while this stays the same."""

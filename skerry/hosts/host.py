@@ -24,8 +24,10 @@ from skerry.inference.replica import ReplicaEngine
 from skerry.inference.vllm import VllmEngine
 from skerry.model.policy import load_policy
 from skerry.model.source import ModelSource
+from skerry.records import StepRecord
 from skerry.storage.checksums import Files
 from skerry.storage.location import Location
+from skerry.sync.session import Standing
 from skerry.trainer.trainer import Update
 
 if TYPE_CHECKING:
@@ -76,6 +78,12 @@ class Host(LocalFrozenHost):
     def step(self, samples: Sequence[Sample], counts: Counts, lr: float) -> Update:
         return self.learner.step(samples, counts, lr)
 
+    def values(self, samples: Sequence[Sample]) -> list[list[float]]:
+        return self.learner.values(samples)
+
+    def sync(self, record: StepRecord | None, is_last: bool) -> Standing:
+        return self.learner.sync(record, is_last)
+
     def interrupt(self) -> None:
         self.learner.trainer.interrupted.set()
 
@@ -93,6 +101,8 @@ class Host(LocalFrozenHost):
         return digest("sampler", [await super().fingerprint(source), self._blueprint.inference.model_dump()])
 
     async def aclose(self) -> None:
+        if hasattr(self, "learner"):
+            self.learner.close()
         if hasattr(self, "sampler"):
             await self.sampler.aclose()
         await super().aclose()

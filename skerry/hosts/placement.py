@@ -7,8 +7,10 @@ from typing import Protocol
 from skerry.algorithms.objective import Counts
 from skerry.episodes import Sample, ScoringClient
 from skerry.inference.frozen_host import FrozenHost
+from skerry.records import StepRecord
 from skerry.storage.checksums import Files
 from skerry.storage.location import Location
+from skerry.sync.session import Standing
 from skerry.trainer.trainer import Update
 
 
@@ -31,6 +33,12 @@ class Placement(FrozenHost, Protocol):
         """Keep the sampler out of the trainer's way. A publish follows."""
 
     def step(self, samples: Sequence[Sample], counts: Counts, lr: float) -> Update: ...
+
+    def values(self, samples: Sequence[Sample]) -> list[list[float]]:
+        """The critic's."""
+
+    def sync(self, record: StepRecord | None, is_last: bool) -> Standing:
+        """On an island: push and receive what is due after that step. It never waits."""
 
     def interrupt(self) -> None:
         """Abandon a step that is under way, unless its update has begun. For any thread."""

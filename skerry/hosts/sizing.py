@@ -12,6 +12,7 @@ from skerry.hosts.blueprint import Blueprint
 from skerry.inference.cache import cache_shape
 from skerry.inference.local import cache_bytes
 from skerry.inference.vllm_process import Serving
+from skerry.model.critic import make_critic
 from skerry.model.logprobs import CHUNK_LOGITS, KEPT_CHUNKS
 from skerry.model.lora import add_lora
 from skerry.trainer.trainer import micro_batch_tokens
@@ -40,7 +41,11 @@ def estimate(plan: Blueprint, device: torch.device, dtype: torch.dtype) -> Estim
             add_lora(module, config.lora, 0)
     trained = module.num_parameters(only_trainable=True)
     copies = 2 if config.loss.kl_beta and not config.lora else 1
-    state = copies * module.num_parameters() * width + trained * (12 if width == 4 else 16)
+    held = copies * module.num_parameters()
+    if config.critic:
+        make_critic(module, config.critic)
+        held, trained = held + module.num_parameters(), trained + module.num_parameters(only_trainable=True)
+    state = held * width + trained * (12 if width == 4 else 16)
 
     shape = plan.model.config.get_text_config()
     inner = getattr(shape, "intermediate_size", None) or 4 * shape.hidden_size

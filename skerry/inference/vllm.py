@@ -81,7 +81,7 @@ class VllmEngine:
 
     @asynccontextmanager
     async def training(self) -> AsyncIterator[None]:
-        if self._serving.sleeps:
+        if self._serving.sleeps and not self._is_asleep:
             async with self._alone():
                 await self._control_all("/sleep?level=1")
                 self._is_asleep = True

@@ -27,22 +27,24 @@ def micro_batches(policy: Policy, samples: Sequence[Sample], max_tokens: int) ->
     return batches
 
 
+def predicting_states(policy: Policy, batch: Sequence[Sample]) -> tuple[Tensor, Tensor, int]:
+    """Hidden states, or logits on the plain path; the row before each completion token; the tokens run."""
+    if not policy.tuned:
+        (sample,) = batch
+        logits = policy.plain_logits(sample.ids[:-1])[len(sample.prompt) - 1 :]
+        return logits, torch.arange(len(logits), device=policy.device), len(sample.ids) - 1
+    tree = PrefixTree([sample.ids[:-1] for sample in batch])
+    predicting = [path[len(sample.prompt) - 1 :] for sample, path in zip(batch, tree.paths, strict=True)]
+    nodes = torch.from_numpy(np.concatenate(predicting)).to(policy.device)
+    return policy.tree_states(tree), nodes, len(tree.ids)
+
+
 def completion_logprobs(policy: Policy, batch: Sequence[Sample]) -> tuple[Tensor, int]:
     """A micro-batch's logprobs [completion tokens] in order, and how many tokens the model ran on.
 
     A reply's token gets 0 unless it has a `ce` weight, which spares the output layer most of a long reply.
     """
-    if policy.tuned:
-        tree = PrefixTree([sample.ids[:-1] for sample in batch])
-        predicting = [path[len(sample.prompt) - 1 :] for sample, path in zip(batch, tree.paths, strict=True)]
-        nodes = torch.from_numpy(np.concatenate(predicting)).to(policy.device)
-        states, forwarded = policy.tree_states(tree), len(tree.ids)
-    else:
-        (sample,) = batch
-        states, forwarded = (
-            policy.plain_logits(sample.ids[:-1])[len(sample.prompt) - 1 :],
-            len(sample.ids) - 1,
-        )
+    states, nodes, forwarded = predicting_states(policy, batch)
 
     def look_up(places: Tensor, tokens: Tensor, temperature: float) -> Tensor:
         if not policy.tuned:

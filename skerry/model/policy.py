@@ -159,15 +159,7 @@ def choose_device(config: TrainerConfig) -> tuple[torch.device, torch.dtype]:
     return device, torch.bfloat16 if has_bf16 else torch.float32
 
 
-def load_policy(
-    source: ModelSource,
-    config: TrainerConfig,
-    lora: LoraConfig | None = None,
-    seed: int = 0,
-    staged: bool = False,
-) -> Policy:
-    """A staged policy is still to be sharded, so it stays on the CPU as views of the mapped files."""
-    device, dtype = choose_device(config)
+def load_module(source: ModelSource, dtype: torch.dtype) -> Any:
     location = source.fetch()
     try:
         with nullcontext() if sys.stderr.isatty() else progress_bars_off():
@@ -179,8 +171,19 @@ def load_policy(
     module, report = loaded
     if missing := sorted(report["missing_keys"]):
         raise UserError(f"model {source.name!r} lacks {len(missing)} of its tensors, such as {missing[0]}")
-    if source.adapter:
-        module = merge_adapter(module, source.adapter)
+    return merge_adapter(module, source.adapter) if source.adapter else module
+
+
+def load_policy(
+    source: ModelSource,
+    config: TrainerConfig,
+    lora: LoraConfig | None = None,
+    seed: int = 0,
+    staged: bool = False,
+) -> Policy:
+    """A staged policy is still to be sharded, so it stays on the CPU as views of the mapped files."""
+    device, dtype = choose_device(config)
+    module = load_module(source, dtype)
     if not staged:
         # Loaded tensors may be views of the mapped file, whose alignment can change how BLAS rounds.
         for parameter in module.parameters():

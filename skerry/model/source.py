@@ -16,7 +16,6 @@ from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoModelForCa
 from transformers.generation.configuration_utils import GenerationConfig
 from transformers.utils import logging
 
-from skerry.config.schema import Config
 from skerry.errors import UserError, describe
 from skerry.hashing import digest
 
@@ -127,11 +126,9 @@ def find_model(name: str, revision: str | None = None) -> ModelSource:
     return ModelSource(name, commit, config, tokenizer, frozenset(stop_ids), mirror=mirror)
 
 
-def save_tokenizer(model: ModelSource, config: Config, folder: Path) -> None:
-    """With the chat template that the run trained under, if its envs agree on one."""
-    templates = {env.renderer_config.chat_template for env in config.envs}
-    if len(templates) == 1 and isinstance(template := templates.pop(), str):
-        model.tokenizer.chat_template = template
+def save_tokenizer(model: ModelSource, chat_template: str | None, folder: Path) -> None:
+    if chat_template:
+        model.tokenizer.chat_template = chat_template
     model.tokenizer.save_pretrained(folder)
 
 

@@ -15,6 +15,7 @@ from skerry.config.canonical import ResolvedConfig
 from skerry.errors import UserError, describe
 from skerry.hashing import digest
 from skerry.home import home_folder, migrating
+from skerry.store.islands_store import ISLANDS_TAG
 from skerry.store.sweep_store import SWEEP_TAG
 from skerry.terminal import without_credentials
 
@@ -72,6 +73,12 @@ class MlflowRun:
     def search(self, tag: str, value: str) -> list[Any]:
         return list(self.client.search_runs([self._experiment], f"tags.`{tag}` = '{value}'"))
 
+    def adopt(self, tag: str) -> None:
+        """Nest the runs that name this one under `tag`, but started while MLflow lacked it."""
+        for child in self.search(tag, self._run_id):
+            if PARENT_TAG not in child.data.tags:
+                self.client.set_tag(child.info.run_id, PARENT_TAG, self.id)
+
     def close(self, kind: type[BaseException] | None) -> None:
         if not self._thread.is_alive():
             return
@@ -114,7 +121,8 @@ class MlflowRun:
         self._experiment = self._experiment_id()
         tags = self._config.mlflow.tags | _provenance(self._resolved)
         tags |= {RUN_ID_TAG: self._run_id, "skerry.store": self._store}
-        for parent in self.search(RUN_ID_TAG, tags[SWEEP_TAG]) if SWEEP_TAG in tags else ():
+        parent_id = tags.get(ISLANDS_TAG) or tags.get(SWEEP_TAG)
+        for parent in self.search(RUN_ID_TAG, parent_id) if parent_id else ():
             tags[PARENT_TAG] = parent.info.run_id
         tags = {safe_name(name): value for name, value in tags.items()}
         found = self.search(RUN_ID_TAG, self._run_id)

@@ -4,7 +4,7 @@ import json
 import time
 from typing import Self
 
-from skerry.monitors.mlflow_run import PARENT_TAG, MlflowRun, safe_name
+from skerry.monitors.mlflow_run import MlflowRun, safe_name
 from skerry.store.sweep_store import SWEEP_TAG, SweepInfo, SweepStatus, SweepStore
 
 
@@ -52,6 +52,4 @@ class MlflowSweepMonitor:
             run.id, {"columns": ["trial", *keys, "objective", "error"], "data": rows}, "trials.json"
         )
         run.client.log_batch(run.id, metrics=metrics, tags=[RunTag(*tag) for tag in tags.items()])
-        for child in run.search(SWEEP_TAG, status.id):
-            if PARENT_TAG not in child.data.tags:  # it started while MLflow lacked this run
-                run.client.set_tag(child.info.run_id, PARENT_TAG, run.id)
+        run.adopt(SWEEP_TAG)

@@ -7,18 +7,15 @@ from uuid import uuid4
 from skerry.errors import UserError, describe
 from skerry.monitors.mlflow_run import RUN_ID_TAG, open_client
 from skerry.storage.location import Location
-from skerry.store.run_store import RunStore
 
 
-def register_model(name: str, folder: Location, store: RunStore, step: int) -> str:
+def register_model(name: str, folder: Location, run_id: str, experiment: str, step: int) -> str:
     """Upload the folder to the run's MLflow run, and return the number of the new version of `name`."""
     from mlflow.exceptions import MlflowException
 
-    run_id, resolved = store.require_info().id, store.config()
-    assert resolved is not None
     try:
         client = open_client(os.environ.get("MLFLOW_TRACKING_URI"))
-        found = client.get_experiment_by_name(resolved.config.mlflow.experiment)
+        found = client.get_experiment_by_name(experiment)
         runs = client.search_runs([found.experiment_id], f"tags.`{RUN_ID_TAG}` = '{run_id}'") if found else []
         if not runs:
             raise UserError(f"{folder} is exported, but MLflow has no record of its run to register it under")

@@ -13,8 +13,10 @@ from skerry.run.run import Run
 from skerry.run.runtime import Runtime
 from skerry.services.service import Launcher
 from skerry.storage.locks import Superseded
+from skerry.store.islands_store import ISLANDS_TAG
 from skerry.store.resume import rewind
 from skerry.store.run_store import Attempt, RunStore
+from skerry.sync.membership import open_membership
 
 logger = logging.getLogger(__name__)
 
@@ -29,13 +31,19 @@ def open_run(
 ) -> Iterator[Run]:
     """The run, rewound to its newest checkpoint. However the block ends, the last whole step is saved."""
     store = RunStore(f"{config.store}/{config.name}")
-    # A hub model's main branch may move on during a run, so later starts keep to the first one's commit.
-    stored = store.config() if store.info() and store.checkpoints.steps() else None
-    is_same = stored and (stored.config.model, stored.config.revision) == (config.model, config.revision)
-    plan = Plan(config, stored.commit if stored and is_same else None)
-    # Services say which type they compute in once they have started.
-    resolved = plan.resolve(None if is_embedded(config) else stored.dtype if stored else "float32")
+    if fork and config.island:
+        raise UserError("an island starts from its run's global weights, so it cannot be a fork")
     with ExitStack() as stack:
+        membership = stack.enter_context(open_membership(config)) if config.island else None
+        # A hub model's main branch may move on during a run, so later starts keep to the first one's commit.
+        stored = store.config() if store.info() and store.checkpoints.steps() else None
+        is_same = stored and (stored.config.model, stored.config.revision) == (config.model, config.revision)
+        if membership:
+            plan = Plan(_tagged(config, membership.info.id), membership.commit)
+        else:
+            plan = Plan(config, stored.commit if stored and is_same else None)
+        # Services say which type they compute in once they have started.
+        resolved = plan.resolve(None if is_embedded(config) else stored.dtype if stored else "float32")
         stack.enter_context(store.writing())
         runtime = stack.enter_context(closing(Runtime()))
         previous = store.last_attempt()
@@ -48,6 +56,7 @@ def open_run(
             runtime,
             checkpoint,
             partial(place, plan, runtime.compute, pools, store.root, audience),
+            membership,
         )
         stack.callback(lambda: runtime.wait(run.aclose()))
         (store.root / "services").remove()  # what a killed attempt has left
@@ -63,13 +72,18 @@ def open_run(
             if isinstance(error, Exception):
                 attempt.error = str(error) if isinstance(error, UserError) else describe(error)
             run.runtime.cancel_episodes()
-            if run.is_connected and not isinstance(error, TrainerLost | Superseded):
+            if run.is_connected and run.is_worth_saving and not isinstance(error, TrainerLost | Superseded):
                 _save_last_step(run)
             with suppress(OSError, Superseded):  # the first error is the one to report
                 store.write_attempt(attempt)
             raise
         attempt.state = "finished"
         store.write_attempt(attempt)
+
+
+def _tagged(config: Config, islands_id: str) -> Config:
+    mlflow = config.mlflow.model_copy(update={"tags": config.mlflow.tags | {ISLANDS_TAG: islands_id}})
+    return config.model_copy(update={"mlflow": mlflow})
 
 
 def _save_last_step(run: Run) -> None:

@@ -15,6 +15,7 @@ from skerry.hosts.sizing import Estimate, estimate
 from skerry.inference.frozen_host import LocalFrozenHost
 from skerry.run.plan import Plan
 from skerry.run.runtime import Runtime
+from skerry.sync.contracts import algorithm_spec
 
 logger = logging.getLogger(__name__)
 
@@ -56,7 +57,7 @@ def check_config(config: Config) -> CheckReport:
             runtime.wait(plan.aclose())
     resolved = plan.resolve()
     return CheckReport(
-        spec_sha256=resolved.spec_sha256(),
+        spec_sha256=algorithm_spec(config).sha256,
         model=config.model,
         device=str(plan.device),
         dtype=resolved.dtype,

@@ -15,14 +15,16 @@ from skerry.run.plan import Plan
 from skerry.run.runtime import Runtime
 from skerry.services.service import Launcher
 from skerry.storage.location import Location
+from skerry.store.islands_status import read_islands_status
+from skerry.store.islands_store import IslandsStore
 from skerry.store.run_store import RunStore
 from skerry.store.status import read_status
 
 
 def with_model(config: Config, model: str | None) -> Config:
     """`model` may also be a run, which stands for the model that it has exported."""
-    if model and RunStore(model).info():
-        found = read_status(RunStore(model))
+    if model and ((is_islands := IslandsStore(model).info()) or RunStore(model).info()):
+        found = read_islands_status(IslandsStore(model)) if is_islands else read_status(RunStore(model))
         if found.model_uri is None:
             raise UserError(f"{model} is {found.state} at step {found.step}, and has not exported that step")
         model = found.model_uri
@@ -40,6 +42,8 @@ def evaluate_config(
     changes: dict[str, Any] = {
         "envs": envs,
         "lora": None,
+        "islands": None,
+        "island": None,
         "trainer": config.trainer.model_copy(update={"nodes": 1}),
         "placement": config.placement.model_copy(update={"type": "pools" if is_dispatched else "embedded"}),
     }

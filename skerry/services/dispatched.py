@@ -12,6 +12,7 @@ from skerry.episodes import Sample, ScoringClient
 from skerry.errors import UserError
 from skerry.hosts.blueprint import Blueprint
 from skerry.model.source import ModelSource
+from skerry.records import StepRecord
 from skerry.services.fleet import Fleet
 from skerry.services.orders import write_orders
 from skerry.services.replicas import Publisher, Replicas
@@ -19,6 +20,7 @@ from skerry.services.routing import Router
 from skerry.services.service import Launcher
 from skerry.storage.checksums import FileEntry, Files
 from skerry.storage.location import Location
+from skerry.sync.session import Standing
 from skerry.trainer.trainer import Update
 
 
@@ -80,6 +82,14 @@ class Dispatched:
         update = Update(**self._ask_trainer("step", samples=samples, counts=counts, lr=lr))
         self.version = update.version
         return update
+
+    def values(self, samples: Sequence[Sample]) -> list[list[float]]:
+        return list(self._ask_trainer("values", samples=samples))
+
+    def sync(self, record: StepRecord | None, is_last: bool) -> Standing:
+        standing = Standing(**self._ask_trainer("sync", record=record, is_last=is_last))
+        self.version = standing.policy_version
+        return standing
 
     def interrupt(self) -> None:
         self._threads.submit(self._ask_trainer, "interrupt")

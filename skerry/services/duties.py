@@ -10,6 +10,7 @@ from skerry.hosts.host import Host
 from skerry.hosts.payloads import read_request, read_sample
 from skerry.inference.compute import Compute
 from skerry.inference.engine import probe_sample
+from skerry.records import StepRecord
 from skerry.services.transfer import Mismatch, Receiver, Sender
 from skerry.storage.location import Location
 
@@ -43,6 +44,14 @@ class HostDuties:
             return await self._compute.run(
                 lambda: self._host.step(list(map(read_sample, samples)), counts, lr)
             )
+
+    async def _on_values(self, samples: list[Any]) -> Any:
+        async with self._host.training():
+            return await self._compute.run(lambda: self._host.values(list(map(read_sample, samples))))
+
+    async def _on_sync(self, record: dict[str, Any] | None, is_last: bool) -> Any:
+        async with self._host.training():
+            return await self._compute.run(self._host.sync, StepRecord(**record) if record else None, is_last)
 
     async def _on_interrupt(self) -> None:
         self._host.interrupt()

@@ -23,7 +23,7 @@ from skerry.errors import Interrupted, UserError
 from skerry.inference.compute import Compute
 from skerry.jobs.process import ProcessJob, reported_to_parent
 from skerry.libraries import configure_libraries
-from skerry.processes import python_command
+from skerry.processes import python_command, threads_for_each
 from skerry.services.access import listen
 from skerry.services.assignment import Address, Assignment, door_file, meeting_file
 from skerry.services.door import Door
@@ -50,7 +50,7 @@ class _Service:
         self._rank = assignment.node * assignment.devices + local_rank
         self._size = 1 if assignment.role == "inference" else assignment.devices * self._config.trainer.nodes
         if assignment.devices > 1:
-            os.environ.setdefault("OMP_NUM_THREADS", str(max(1, (os.cpu_count() or 1) // assignment.devices)))
+            os.environ.update(threads_for_each(assignment.devices))
 
     async def run(self) -> None:
         door, compute, listener = Door(self._assignment.audience), Compute(), listen()

@@ -44,7 +44,7 @@ class _Format(BaseModel):
     format_version: int
 
 
-class _Exported(BaseModel):
+class Exported(BaseModel):
     step: int
 
 
@@ -76,7 +76,7 @@ class RunStore:
 
     def model_uri(self, step: int) -> str | None:
         """The exported model, if it is that step's."""
-        exported = read_model(self.root / "model.json", _Exported)
+        exported = read_model(self.root / "model.json", Exported)
         is_there = exported and exported.step == step and self.has_model()
         return str(self.root / "model") if is_there else None
 
@@ -89,7 +89,7 @@ class RunStore:
     @contextmanager
     def writing(self) -> Iterator[None]:
         """Be the run's one writer."""
-        with claimed(self.root, self._lock, "run"):
+        with claimed(self.root, self._lock, "run", "run.json"):
             yield
 
     def write_info(self, info: RunInfo) -> None:
@@ -105,7 +105,7 @@ class RunStore:
         self._lock.require()
         (self.root / "model.json").remove()
         write(self.root / "model")
-        self._write("model.json", _Exported(step=step))
+        self._write("model.json", Exported(step=step))
 
     def remove_weights(self) -> None:
         (self.root / "model.json").remove()
@@ -118,13 +118,13 @@ class RunStore:
 
 
 @contextmanager
-def claimed(root: Location, lock: Lock, kind: str) -> Iterator[None]:
-    """Hold the folder of a run or a sweep, which `KIND.json` marks. One of the user's is never taken over."""
+def claimed(root: Location, lock: Lock, kind: str, marker: str) -> Iterator[None]:
+    """Hold a folder that the file `marker` shows to be ours. One of the user's is never taken over."""
     with ExitStack() as stack:
         try:
             names = [child.name for child in root.children()]
             foreign = [name for name in names if name not in LOCK_NAMES and not name.startswith(".")]
-            if foreign and f"{kind}.json" not in names:
+            if foreign and marker not in names:
                 raise UserError(
                     f"{root} is not a {kind}, but holds {foreign[0]}; choose another name or store"
                 )

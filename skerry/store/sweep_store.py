@@ -75,7 +75,7 @@ class SweepStore:
 
     @contextmanager
     def writing(self) -> Iterator[None]:
-        with claimed(self.root, self._lock, "sweep"):
+        with claimed(self.root, self._lock, "sweep", "sweep.json"):
             yield
 
     def write_info(self, info: SweepInfo) -> None:

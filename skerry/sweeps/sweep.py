@@ -13,6 +13,7 @@ from skerry.errors import UserError
 from skerry.jobs.job import Job
 from skerry.jobs.restarts import Restarts
 from skerry.jobs.supervisor import Supervisor
+from skerry.jobs.takeover import taking_over
 from skerry.run.plan import Plan
 from skerry.storage.location import Location, in_threads
 from skerry.store.run_store import RunStore, newest_checkpoint
@@ -156,14 +157,7 @@ class Sweep:
                 f"{config.name}/{root.name}", f"{self.info.id}/{root.name}/{number}", overrides
             )
 
-        def start(launch: int) -> Job:
-            """A job of a sweep that was killed may still be running, and is then taken over."""
-            if launch == 0 and seed in trial.launches:
-                job = ask(trial.launches[seed])
-                if job.state().phase not in ("failed", "crashed", "cancelled"):
-                    return job
-            return ask(trial.launches.get(seed, -1) + 1)
-
+        start = taking_over(ask, trial.launches.get(seed))
         restarts = Restarts(config.placement.max_restarts, partial(newest_checkpoint, root))
         return Supervisor(f"The run {root.name}", start, config.placement, restarts, _START_SECONDS)
 

@@ -1,6 +1,6 @@
 """How a trainer's tensors and samples are spread over its ranks."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Protocol
 
@@ -9,6 +9,8 @@ from torch import Tensor
 from skerry.episodes import Sample
 from skerry.model.logprobs import completion_logprobs, micro_batches
 from skerry.model.policy import Policy
+
+Logprobs = Callable[[Policy, Sequence[Sample]], tuple[Tensor, int]]
 
 
 class Layout(Protocol):
@@ -21,7 +23,9 @@ class Layout(Protocol):
     def micro_batches(self, policy: Policy, samples: Sequence[Sample], max_tokens: int) -> list[list[Sample]]:
         """This rank's share. All ranks get equally many, so the last may be empty."""
 
-    def logprobs(self, policy: Policy, batch: Sequence[Sample]) -> tuple[Tensor, int]: ...
+    def logprobs(
+        self, policy: Policy, batch: Sequence[Sample], of: Logprobs = completion_logprobs
+    ) -> tuple[Tensor, int]: ...
 
     def total(self, values: Sequence[float]) -> list[float]:
         """Each value summed over the ranks."""
@@ -48,8 +52,10 @@ class OneRank:
     def micro_batches(self, policy: Policy, samples: Sequence[Sample], max_tokens: int) -> list[list[Sample]]:
         return [[samples[index] for index in batch] for batch in micro_batches(policy, samples, max_tokens)]
 
-    def logprobs(self, policy: Policy, batch: Sequence[Sample]) -> tuple[Tensor, int]:
-        return completion_logprobs(policy, batch)
+    def logprobs(
+        self, policy: Policy, batch: Sequence[Sample], of: Logprobs = completion_logprobs
+    ) -> tuple[Tensor, int]:
+        return of(policy, batch)
 
     def total(self, values: Sequence[float]) -> list[float]:
         return list(values)

@@ -19,7 +19,7 @@ from skerry.errors import Interrupted, OutOfStep, UserError, is_out_of_memory
 from skerry.model.logprobs import completion_logprobs
 from skerry.model.policy import Policy
 from skerry.model.tree import shared_length
-from skerry.trainer.layout import OneRank
+from skerry.trainer.layout import Logprobs, OneRank
 
 _FILLER = Sample((0,), [0], [], temperature=1.0)
 
@@ -69,10 +69,12 @@ class Sharded:
         counts = self.total([len(batches) * (rank == self.rank) for rank in range(self._size)])
         return batches + [[]] * (int(max(counts)) - len(batches))
 
-    def logprobs(self, policy: Policy, batch: Sequence[Sample]) -> tuple[Tensor, int]:
+    def logprobs(
+        self, policy: Policy, batch: Sequence[Sample], of: Logprobs = completion_logprobs
+    ) -> tuple[Tensor, int]:
         """A rank without samples still has to take part in each layer's exchange."""
         root = self._roots[policy]
-        logprobs, forwarded = root(partial(completion_logprobs, policy, batch or [_FILLER]))
+        logprobs, forwarded = root(partial(of, policy, batch or [_FILLER]))
         if not torch.is_grad_enabled():  # no backward pass will do it, and the next update would be missed
             root.reshard()
         return (logprobs, forwarded) if batch else (logprobs[:0], 0)

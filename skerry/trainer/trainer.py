@@ -8,20 +8,27 @@ import threading
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 
 from skerry.algorithms.objective import Counts, Objective
+from skerry.config.islands import Role
+from skerry.config.learning import CriticConfig
 from skerry.config.schema import OptimizerConfig, TrainerConfig
 from skerry.episodes import Sample
 from skerry.errors import Interrupted, UserError, is_out_of_memory
 from skerry.model.policy import Policy
+from skerry.trainer.critic import Critic
 from skerry.trainer.layout import Layout, OneRank
 from skerry.trainer.optimizer import Optimizer
 
 logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 
 def micro_batch_tokens(config: TrainerConfig, device: torch.device) -> int:
@@ -50,17 +57,23 @@ class Trainer:
         max_policy_age: int = 0,
         layout: Layout | None = None,
         load_again: Callable[[], Policy] | None = None,
+        critic: CriticConfig | None = None,
     ) -> None:
         self.policy, self._layout = policy, layout or OneRank()
         # With LoRA the starting model is the policy less its adapters; otherwise it takes a copy.
-        needs_copy = objective.config.kl_beta and not policy.adapters
-        self._start = (load_again() if load_again else copy.deepcopy(policy)) if needs_copy else policy
+        another = load_again or partial(copy.deepcopy, policy)
+        self._start = another() if objective.config.kl_beta and not policy.adapters else policy
+        self.critic = Critic(another(), critic, optimizer, self._layout) if critic else None
         if config.activation_checkpointing:
-            policy.checkpoint_activations()
+            for model in [policy, *([self.critic.model] if self.critic else [])]:
+                model.checkpoint_activations()
         for model in dict.fromkeys([policy, self._start]):
             self._layout.spread(model)
         self.optimizer = Optimizer(policy.module, optimizer, self._layout)
-        self.version = 0
+        self._optimizers = {"actor": self.optimizer} | (
+            {"critic": self.critic.optimizer} if self.critic else {}
+        )
+        self.version, self._has_changed = 0, False  # since the last step began
         self.interrupted = threading.Event()  # set from another thread to abandon a step, never half of one
         self._objective = objective
         self._max_age = max_policy_age
@@ -71,6 +84,7 @@ class Trainer:
 
     def step(self, samples: Sequence[Sample], counts: Counts, lr: float) -> Update:
         """Train on `samples`, dividing each loss component by its entry in `counts`."""
+        self._has_changed = False
         ages = [self.version - s.policy_version for s in samples if s.policy_version is not None]
         if ages and not 0 <= min(ages) <= max(ages) <= self._max_age:
             raise UserError(
@@ -91,18 +105,54 @@ class Trainer:
         if not math.isfinite(norm):
             logger.warning("The gradient is not finite, so this step changes no weight.")
             return Update(self.version, None, {"nonfinite_gradient": 1})
+        metrics |= self._train_critic([sample for sample in samples if sample.outcome is not None], lr)
         if norm > 0:
             self.optimizer.step(norm, lr)
-            self.version += 1
+            self._count_change()
         return Update(self.version, mismatch, metrics | {"grad_norm": norm})
 
     def backward(self, samples: Sequence[Sample], counts: Counts) -> dict[str, float]:
-        """Leave the step's gradient on the master weights. Out of memory halves one rank's micro-batch."""
+        """Leave the step's gradient on the master weights."""
+        return self._in_micro_batches(samples, partial(self._accumulate, counts=counts))
+
+    def values(self, samples: Sequence[Sample]) -> list[list[float]]:
+        assert self.critic is not None
+        return self._in_micro_batches(samples, partial(self.critic.values, samples))
+
+    def read(self, role: Role, names: Sequence[str]) -> Tensor:
+        """These master weights, end to end, on rank 0's CPU."""
+        with self._layout.in_step():
+            values = self._optimizers[role].read(names)
+        return values if self._layout.rank else values.cpu()
+
+    def write(self, role: Role, names: Sequence[str], values: Tensor | None) -> None:
+        """Replace them. With the step before it, this makes one new policy version."""
+        with self._layout.in_step():
+            self._optimizers[role].write(names, values)
+        if role == "actor":
+            self._count_change()
+
+    def _count_change(self) -> None:
+        self.version += not self._has_changed
+        self._has_changed = True
+
+    def _train_critic(self, samples: Sequence[Sample], lr: float) -> dict[str, float]:
+        """Returns the figures of its first update, which is the one on unseen samples."""
+        figures: dict[str, float] = {}
+        if (critic := self.critic) and samples:
+            for _ in range(critic.config.updates):
+                loss = self._in_micro_batches(samples, partial(critic.backward, samples))
+                if math.isfinite(norm := critic.optimizer.grad_norm()):
+                    critic.optimizer.step(norm, lr * critic.config.lr_scale)
+                    figures = figures or {"critic/loss": loss, "critic/grad_norm": norm}
+        return figures
+
+    def _in_micro_batches(self, samples: Sequence[Sample], work: Callable[[list[list[Sample]]], T]) -> T:
+        """Out of memory halves one rank's micro-batch."""
         while True:
             try:
                 with self._layout.in_step():
-                    batches = self._layout.micro_batches(self.policy, samples, self.micro_batch_tokens)
-                    return self._accumulate(batches, counts)
+                    return work(self._layout.micro_batches(self.policy, samples, self.micro_batch_tokens))
             except RuntimeError as error:
                 if not is_out_of_memory(error):
                     raise
@@ -143,7 +193,8 @@ class Trainer:
 
     def save(self, folder: Path | None) -> None:
         with self._layout.in_step():
-            self.optimizer.save(folder)
+            for optimizer in self._optimizers.values():
+                optimizer.save(folder)
         if folder:
             state = {"version": self.version, "micro_batch_tokens": self.micro_batch_tokens}
             (folder / "trainer.json").write_text(json.dumps(state | {"token_limit": self._token_limit}))
@@ -151,6 +202,12 @@ class Trainer:
     def load(self, folder: Path | None) -> None:
         with self._layout.in_step():
             self.optimizer.load(folder)
+            # A fork of a run without a critic starts with a new one.
+            if (
+                self.critic
+                and self._layout.total([bool(folder and self.critic.optimizer.is_saved_in(folder))])[0]
+            ):
+                self.critic.optimizer.load(folder)
             state = json.loads((folder / "trainer.json").read_text()) if folder else {}
             shared = self._layout.total(
                 [state.get(k, 0) for k in ("version", "token_limit", "micro_batch_tokens")]

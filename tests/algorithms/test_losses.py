@@ -17,6 +17,7 @@ DERIVATIVES = {
     "dppo": lambda a, r, d: 0 if (a > 0 and d > 0.2) or (a <= 0 and d < -0.2) else -a * r,
     "icepop": lambda a, r, d: -a * r * (0.2 <= r <= 5),
     "clip": lambda a, r, d: 0 if (a > 0 and r > 1.28) or (a < 0 and r < 0.8) else -a * r,
+    "sao": lambda a, r, d: -a * r * (0.2 < r < 4),
     "cispo": lambda a, r, d: -a * min(r, 5),
 }
 

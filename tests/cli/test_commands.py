@@ -92,7 +92,9 @@ def test_a_users_own_csv_and_reward_from_check_to_eval(skerry, prefect):
 def test_a_slip_ends_with_one_message_before_weights_load(
     skerry, prefect, monkeypatch, command, file, content, override, message
 ):
-    monkeypatch.setattr("skerry.hosts.training.load_policy", lambda *_, **__: pytest.fail("the weights were loaded"))
+    monkeypatch.setattr(
+        "skerry.hosts.training.load_policy", lambda *_, **__: pytest.fail("the weights were loaded")
+    )
     if file:
         Path(file).write_text(content)
     code, _, errors = skerry(command, "config.toml", "--set", override)

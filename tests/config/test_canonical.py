@@ -6,10 +6,15 @@ from tiny import save_model
 
 from skerry.config.load import load_config
 from skerry.run.plan import Plan
+from skerry.sync.contracts import algorithm_spec
 
 
 def resolve(*overrides, file="config.toml"):
     return Plan(load_config(file, overrides)).resolve()
+
+
+def spec(resolved):
+    return algorithm_spec(resolved.config).sha256
 
 
 def test_spelling_and_place_change_nothing(project, model):
@@ -22,7 +27,7 @@ def test_spelling_and_place_change_nothing(project, model):
         file=moved / "config.toml",
     )
     assert respelt.differences(resolve()) == []
-    assert respelt.spec_sha256() == resolve().spec_sha256()
+    assert spec(respelt) == spec(resolve())
 
 
 def test_differences_name_each_field_with_both_values(project):
@@ -53,7 +58,7 @@ def test_data_weights_and_imported_neighbours_count_by_content(project):
     ],
 )
 def test_the_spec_covers_how_a_run_learns_and_not_from_what(project, override, same):
-    assert (resolve(override).spec_sha256() == resolve().spec_sha256()) == same
+    assert (spec(resolve(override)) == spec(resolve())) == same
 
 
 def test_steps_count_only_where_the_schedule_decays(project):
@@ -63,4 +68,4 @@ def test_steps_count_only_where_the_schedule_decays(project):
 
 def test_settings_that_a_config_does_not_use_leave_its_hash_as_it_was_in_the_first_release(project):
     assert set(resolve().canonical("drop")["envs"][0]) == {"name", "data", "rewards", "sampling"}
-    assert resolve().spec_sha256() == "3e897c18598d98335fdf6b8a1c75f864c4c0136f62fc022962b99c6f83e01ee7"
+    assert spec(resolve()) == "3e897c18598d98335fdf6b8a1c75f864c4c0136f62fc022962b99c6f83e01ee7"

@@ -242,7 +242,7 @@ def test_a_scheduled_sweep_fires_by_itself_on_new_data_and_never_overlaps(cluste
 
 def test_prefects_own_deploy_registers_the_same_deployments(cluster, tmp_path):
     def registered():
-        flows = ("train", "evaluate", "sweep", "inference", "trainer")
+        flows = ("train", "evaluate", "sweep", "islands", "inference", "trainer")
         found = [cluster.prefect.read_deployment_by_name(f"{flow}/default") for flow in flows]
         return [
             (d.entrypoint, d.work_pool_name, d.parameters, d.parameter_openapi_schema["properties"])

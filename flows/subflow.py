@@ -1,4 +1,4 @@
-"""The main of a trial's process, where a sweep has no workers: `trial FLOW_RUN_ID`."""
+"""The main of a trial's or an island's process, where there are no workers: `subflow FLOW_RUN_ID`."""
 
 import sys
 from collections.abc import Callable

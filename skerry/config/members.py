@@ -1,0 +1,57 @@
+"""One island's view of a config."""
+
+from pydantic import ValidationError
+
+from skerry.config.messages import explain
+from skerry.config.schema import Config
+from skerry.errors import UserError
+from skerry.hashing import derive_seed
+from skerry.storage.location import Location
+
+_REPLACED = {"groups_per_step", "trainer", "inference", "placement"}
+
+
+def own_config(config: Config) -> Config:
+    """What this process trains by: its island's config if it is one."""
+    return member_config(config, config.island) if config.island else config
+
+
+def member_config(config: Config, name: str) -> Config:
+    """A run of its own, on its envs and in its store, with a seed that no other island has."""
+    assert config.islands is not None
+    member, values = config.islands.member(name), config.model_dump(exclude_unset=True, exclude_none=True)
+    values |= member.model_dump(include=_REPLACED, exclude_unset=True, exclude_none=True)
+    values |= {
+        "name": name,
+        "island": name,
+        "store": str(Location(member.store or config.store) / config.name / "islands"),
+        "seed": derive_seed(config.seed, "island", name),
+        "envs": [env for env in values["envs"] if member.envs is None or env["name"] in member.envs],
+        "placement": {"type": config.placement.type} | values.get("placement", {}),
+        "sweep": None,
+    }
+    values["islands"] |= {
+        "members": [other.name for other in config.islands.members],
+        "shared": str(Location(config.store) / config.name),
+    }
+    if keeps_apart(config, name):  # a cache and MLflow hold completions, and the others may share them
+        values |= {"cache": None, "mlflow": {"samples": 0} | values.get("mlflow", {})}
+    try:
+        return Config.model_validate(values)
+    except ValidationError as error:
+        raise UserError(f"island {name!r}: {explain(error, values)}") from None
+
+
+def keeps_apart(config: Config, name: str) -> bool:
+    """Whether the island has a store of its own, so that none of its text may reach the shared one."""
+    store = config.islands.member(name).store if config.islands else None
+    return store is not None and str(Location(store)) != str(Location(config.store))
+
+
+def without_private_envs(config: Config) -> Config:
+    """With those that the launcher may read and put into the shared store. It is not validated again."""
+    if config.islands is None:
+        return config
+    members = [m for m in config.islands.members if not (m.by_hand or keeps_apart(config, m.name))]
+    envs = [env for env in config.envs if any(m.envs is None or env.name in m.envs for m in members)]
+    return config.model_copy(update={"envs": envs})

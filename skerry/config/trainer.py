@@ -1,0 +1,21 @@
+"""Settings of the machines that train."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field, PositiveFloat, PositiveInt
+
+from skerry.config.section import Section
+
+
+class TrainerConfig(Section):
+    device: Annotated[str, Field(pattern=r"^(auto|cpu|cuda(:\d+)?)$")] = "auto"
+    dtype: Literal["auto", "float32", "bfloat16"] = "auto"
+    """For compute: bfloat16 on a GPU that has it, else float32. Master weights are always float32."""
+    devices: PositiveInt | None = None
+    """On each node. By default `placement.trainer.gpus` on a pool of its own, and else 1."""
+    nodes: PositiveInt = 1
+    micro_batch_tokens: PositiveInt | None = None
+    """Distinct tokens in one forward pass. It changes memory and speed, not the gradient."""
+    activation_checkpointing: bool = False
+    max_mismatch_kl: PositiveFloat | None = None
+    """Sampler and trainer may disagree this much before the run stops."""

@@ -1,0 +1,1 @@
+"""Islands: agreeing on a contract, exchanging weight changes through the store, and merging them."""

@@ -1,0 +1,87 @@
+"""Checking a run's rounds against each other and against their pushes."""
+
+from contextlib import suppress
+
+from pydantic import BaseModel
+
+from skerry.errors import Damaged
+from skerry.storage.checksums import describe_bytes
+from skerry.store.islands_store import IslandsStore, part_file, read_part
+from skerry.store.rounds import IslandsInfo, Kind, Round
+from skerry.sync.merge import merged_files, require_fitting, shares_of
+
+_KINDS: tuple[Kind, ...] = ("weights", "outer", "broadcasts")
+
+
+class Audit(BaseModel):
+    rounds: int  # whose records are intact and chained, round 0 included
+    recomputed: list[int] = []
+    wrong_round: int | None = None
+    problem: str | None = None
+
+
+def audit(store: IslandsStore) -> Audit:
+    """Stops at the first round that is wrong. The run may go on meanwhile."""
+    result, before = Audit(rounds=0), None
+    try:
+        info = store.require_info()
+        link, kept_from = first_link(info), _kept_from(store)
+        for number in range(max(store.round_numbers(), default=-1) + 1):
+            round, sha256 = store.sealed_round(number)
+            if (round.number, round.previous_sha256) != (number, link):
+                raise Damaged(
+                    "it does not follow from " + (f"round {number - 1}" if number else "islands.json")
+                )
+            try:
+                _check_files(store, info, round, must_exist=number > kept_from)
+                if before and number > kept_from:
+                    _recompute(store, info, before, round)
+                    result.recomputed.append(number)
+            except (Damaged, FileNotFoundError):
+                if number > _kept_from(store) or number <= kept_from:  # else it was pruned just now
+                    raise
+            before, link, result.rounds = round, sha256, number + 1
+    except (Damaged, FileNotFoundError) as error:
+        result.wrong_round = result.rounds
+        result.problem = str(error) if isinstance(error, Damaged) else f"a file is missing ({error})"
+    return result
+
+
+def first_link(info: IslandsInfo) -> str:
+    """Round 0's `previous_sha256`."""
+    return describe_bytes([info.model_dump_json().encode()]).sha256
+
+
+def _kept_from(store: IslandsStore) -> int:
+    for number in reversed(store.round_numbers()):
+        with suppress(Damaged):  # it is named when its turn comes
+            return store.round(number).kept_from
+    return 0
+
+
+def _check_files(store: IslandsStore, info: IslandsInfo, round: Round, must_exist: bool) -> None:
+    files = [
+        (part_file(store.folder(kind, round.number), part), getattr(round, kind)[part])
+        for kind in _KINDS
+        for part in info.parts_of(round.fragment)
+        if part in getattr(round, kind)
+    ]
+    for file, entry in files:
+        with suppress(*[] if must_exist else [FileNotFoundError]):
+            read_part(file, entry)
+
+
+def _recompute(store: IslandsStore, info: IslandsInfo, before: Round, round: Round) -> None:
+    roster = info.contracts.session.roster
+    for push in round.pushes:
+        require_fitting(push, info)
+    if not round.pushes or (roster and [push.member for push in round.pushes] != roster):
+        raise Damaged("it lacks an island's push")
+    if round.shares != shares_of(round.pushes, info, before, store):
+        raise Damaged("its pushes are weighted wrongly")
+    expected = {"weights": dict(before.weights), "outer": dict(before.outer), "broadcasts": {}}
+    for kind, part, content in merged_files(store, info, before, round.pushes, round.shares):
+        expected[kind][part] = describe_bytes([content])
+    for kind in _KINDS:
+        if getattr(round, kind) != expected[kind]:
+            raise Damaged(f"its files in {kind}/ are not what its pushes and its base give")

@@ -1,0 +1,138 @@
+"""The owner of the global weights: it decides when a round is due, and commits it."""
+
+import logging
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+
+from skerry.config.islands import IslandsConfig
+from skerry.errors import Damaged, UserError
+from skerry.store.islands_store import IslandsStore, parse_push_id, part_file, write_part
+from skerry.store.rounds import IslandsInfo, Push, Round
+from skerry.sync.audit import first_link
+from skerry.sync.merge import BadPush, merged_files, require_fitting, shares_of, weights_file
+from skerry.sync.parts import Trained, joined
+from skerry.sync.pruning import is_settled, prune
+
+logger = logging.getLogger(__name__)
+
+
+def publish_start(store: IslandsStore, info: IslandsInfo, trained: Trained) -> None:
+    """Commit round 0, so that LoRA factors and critics start alike everywhere."""
+    folder, zeros = store.folder("weights", 0), [0] * info.contracts.session.fragments
+    weights = {
+        number: write_part(part_file(folder, number), weights_file(joined(part, trained[part.role])))
+        for number, part in enumerate(info.parts)
+    }
+    store.commit(
+        Round(number=0, previous_sha256=first_link(info), weights=weights, heads=zeros, counts=zeros)
+    )
+
+
+class Syncer:
+    def __init__(self, store: IslandsStore, settings: IslandsConfig) -> None:
+        self.store, self.info, self._settings = store, store.require_info(), settings
+        self.round, self._sha256 = store.sealed_round(store.round_numbers()[-1])
+        self._waiting: dict[str, tuple[Push, float]] = {}  # by id, with when it was first seen
+
+    @property
+    def has_pushes(self) -> bool:
+        return bool(self._waiting)
+
+    def due(self) -> list[Push]:
+        """The pushes of the next round, by member, if its time has come."""
+        self._read_inbox()
+        by_fragment: dict[int, dict[str, tuple[Push, float]]] = {}
+        for push, seen in sorted(self._waiting.values(), key=lambda entry: (entry[0].step, entry[0].time)):
+            by_fragment.setdefault(push.fragment, {}).setdefault(push.member, (push, seen))
+        for entries in sorted(by_fragment.values(), key=lambda e: min(seen for _, seen in e.values())):
+            pushes = [entries[member][0] for member in sorted(entries)]
+            if self._is_complete(
+                pushes, sorted(time.monotonic() - seen for _, seen in entries.values())[::-1]
+            ):
+                return pushes
+        return []
+
+    def merge(self, pushes: Sequence[Push]) -> Round | None:
+        """Commit their round. If one of them is invalid, it is rejected and nothing else changes."""
+        began, store, before, fragment = time.monotonic(), self.store, self.round, pushes[0].fragment
+        if is_settled(pushes[0].id, before):  # this is a retry
+            return before
+        round = before.model_copy(deep=True, update={"number": before.number + 1, "broadcasts": {}})
+        round.previous_sha256, round.fragment, round.pushes = self._sha256, fragment, list(pushes)
+        round.shares = shares_of(pushes, self.info, before, store)
+        try:
+            for kind, part, content in merged_files(store, self.info, before, pushes, round.shares):
+                store.lock.require()
+                getattr(round, kind)[part] = write_part(
+                    part_file(store.folder(kind, round.number), part), content
+                )
+        except BadPush as error:
+            self._reject(error.push.id, error.reason)
+            return None
+        round.heads[fragment], round.counts[fragment] = round.number, before.counts[fragment] + 1
+        for push in pushes:
+            round.settled.setdefault(push.member, [0] * len(round.heads))[fragment] = push.step
+        round.kept_from = max(before.kept_from, round.number - self._settings.keep_rounds * len(round.heads))
+        round.waits = {push.member: time.monotonic() - self._waiting[push.id][1] for push in pushes}
+        round.merge_seconds = time.monotonic() - began
+        self._sha256, self.round = store.commit(round), round
+        self.tidy()
+        return round
+
+    def tidy(self) -> None:
+        with suppress(OSError):  # the next round does it
+            prune(self.store, self.info, self.round)
+
+    def _is_complete(self, pushes: list[Push], ages: list[float]) -> bool:
+        """`ages` are the seconds for which they have waited, longest first."""
+        settings, present = self._settings, {push.member for push in pushes}
+        if roster := self.info.contracts.session.roster:
+            missing = [name for name in roster if name not in present]
+            if missing and ages[0] > 60 * settings.wait_minutes:
+                raise UserError(
+                    f"round {self.round.number + 1} has waited islands.wait_minutes for {', '.join(missing)}"
+                )
+            return not missing
+        # One that has died, or has pushed this fragment for the last time, is not waited for.
+        expected = present | {
+            name for name in self.store.live_members() if self._trains_on(name, pushes[0].fragment)
+        }
+        quorum = min(settings.quorum or (len(expected) + 1) // 2, len(expected))
+        if any(push.is_last for push in pushes):  # its island is waiting to leave
+            quorum = 1
+        return present == expected or (len(ages) >= quorum and ages[quorum - 1] >= settings.grace_seconds)
+
+    def _trains_on(self, name: str, fragment: int) -> bool:
+        member = self.store.member(name)
+        return member is None or self.round.settled_step(name, fragment) < member.steps
+
+    def _read_inbox(self) -> None:
+        ids = self.store.inbox()
+        self._waiting = {id: entry for id, entry in self._waiting.items() if id in ids}
+        for id in ids:
+            if is_settled(id, self.round):
+                self.store.take_from_inbox(id)
+                self._waiting.pop(id, None)
+            elif id not in self._waiting:
+                self._admit(id)
+
+    def _admit(self, id: str) -> None:
+        try:
+            push = self.store.push(id)
+            require_fitting(push, self.info)
+            if (push.id, (push.member, push.step, push.fragment)) != (id, parse_push_id(id)):
+                raise BadPush(push, "its name does not match its content")
+            if not 0 <= push.base_round <= self.round.number:
+                raise BadPush(push, "its base is no round of this run")
+        except FileNotFoundError:
+            return
+        except Damaged as error:
+            self._reject(id, error.reason if isinstance(error, BadPush) else str(error))
+        else:
+            self._waiting[id] = push, time.monotonic()
+
+    def _reject(self, id: str, reason: str) -> None:
+        logger.warning("The push %s was rejected: %s.", id, reason)
+        self.store.reject(id, reason)
+        self._waiting.pop(id, None)

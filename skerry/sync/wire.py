@@ -1,0 +1,79 @@
+"""The formats in which a change of weights travels. A change is one flat float32 tensor.
+
+Only elementwise operations are used, so every machine gets the same bits, and an audit can repeat them.
+"""
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load, save
+from torch import Tensor
+from torch.nn.functional import pad
+
+from skerry.config.islands import Wire
+from skerry.errors import Damaged
+
+_BLOCK = 128
+_THRESHOLD = 1.25  # of a block's mean magnitude: about the best cut for Gaussian values
+_LARGEST = 1e18  # beyond which a sum of changes might overflow
+
+
+def encode(change: Tensor, owed: Tensor | None, wire: Wire) -> tuple[bytes, Tensor | None]:
+    """The file for `change` and what earlier files left `owed`, and what this one leaves owed."""
+    if wire == "float32":
+        return save({"values": change}), None
+    wanted = change if owed is None else change + owed
+    tensors = {"values": wanted.bfloat16()} if wire == "bfloat16" else _compress(wanted)
+    return save(tensors), wanted - _values(tensors, len(wanted))
+
+
+def decode(content: bytes, size: int, wire: Wire) -> Tensor:
+    try:
+        tensors = load(content)
+    except (SafetensorError, KeyError, ValueError):
+        raise Damaged("it is not a safetensors file") from None
+    blocks = -(-size // _BLOCK)
+    expected = {
+        "float32": {"values": (torch.float32, (size,))},
+        "bfloat16": {"values": (torch.bfloat16, (size,))},
+        "compressed": {
+            "codes": (torch.uint8, (blocks, _BLOCK // 4)),
+            "levels": (torch.bfloat16, (blocks, 2)),
+        },
+    }
+    if {name: (tensor.dtype, tensor.shape) for name, tensor in tensors.items()} != expected[wire]:
+        raise Damaged(f"it does not hold {size} values in the format {wire}")
+    return _values(tensors, size)
+
+
+def is_finite(values: Tensor) -> bool:
+    return all(abs(bound.item()) < _LARGEST for bound in values.aminmax())
+
+
+def _compress(values: Tensor) -> dict[str, Tensor]:
+    """Two bits a value: its sign, and whether it is among its block's large or small ones.
+
+    Each kind is sent as its mean magnitude. That is a projection, so what is owed cannot build up.
+    """
+    blocks = pad(values, (0, -len(values) % _BLOCK)).view(-1, _BLOCK)
+    sizes = blocks.abs()
+    total = _row_sums(sizes)
+    is_large = sizes > total * (_THRESHOLD / _BLOCK)
+    count, large = is_large.sum(1, keepdim=True, dtype=torch.uint8).float(), _row_sums(sizes.mul_(is_large))
+    levels = torch.cat([(total - large) / (_BLOCK - count), large / count.clamp(min=1)], 1)
+    first, second, third, fourth = (is_large.byte() | (blocks < 0).byte() << 1).chunk(4, 1)
+    return {"codes": first | second << 2 | third << 4 | fourth << 6, "levels": levels.bfloat16()}
+
+
+def _values(tensors: dict[str, Tensor], size: int) -> Tensor:
+    if "values" in tensors:
+        return tensors["values"].float()
+    codes = torch.cat([tensors["codes"] >> shift for shift in (0, 2, 4, 6)], 1)
+    small, large = tensors["levels"].float().chunk(2, 1)
+    signs = 1 - (codes & 2).view(torch.int8)
+    return torch.where((codes & 1).view(torch.bool), large, small).mul_(signs).flatten()[:size]
+
+
+def _row_sums(rows: Tensor) -> Tensor:
+    while rows.shape[1] > 1:
+        rows = torch.add(*rows.chunk(2, 1))
+    return rows
