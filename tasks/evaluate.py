@@ -7,6 +7,7 @@ from typing import Any
 
 from prefect import task
 from prefect.filesystems import RemoteFileSystem
+from prefect.transactions import CommitMode, transaction
 
 from skerry.concurrency import gather
 from skerry.envs.evaluation import Replay, evaluate_env
@@ -42,7 +43,8 @@ def _base_model_client(run: Run, env: str) -> Client:
     decisive = [astuple(request if request.temperature else replace(request, seed=0)) for request in requests]
     key = digest("completions", [fingerprint, *decisive])
     sample = sample_base_model.with_options(result_storage=_result_storage(cache))
-    with in_turn(cache / "turns" / key):  # of trials that start together, one samples
+    # Of trials that start together, one samples. A task inside another would store its result only later.
+    with in_turn(cache / "turns" / key), transaction(commit_mode=CommitMode.EAGER):
         completions = [Completion(**fields) for fields in sample(run, env, key)]
     return Replay(dict(zip(requests, completions, strict=True)), run.engine)
 

@@ -83,11 +83,12 @@ class Sea:
         contracts = Contracts(spec=spec, island=island, sessions=[session])
         self.info = IslandsInfo(contracts=contracts, parts=cut({"actor": self.start}, session.fragments))
         self.store, self.islands = IslandsStore(root), []
-        self.store.poll_seconds = 0.2 if len(names) > 4 else 0.01
+        self.store.poll_seconds = 0.1 * len(names) if root.is_remote else 0.01
         self.store.start_over(self.info)
         publish_start(self.store, self.info, {"actor": self.start})
         self.syncer = Syncer(self.store, config)
-        self.members = [self.join(name) for name in names]
+        self.islands += [Island(self, name) for name in names]
+        self.members = [island for island in self.islands if island.wait()]
 
     def join(self, name, **options):
         self.islands.append(island := Island(self, name, **options))
@@ -106,6 +107,7 @@ class Sea:
         for island, change in zip(self.members, changes, strict=True):
             island.train(change)
         merged = self.merge()
+        assert not self.syncer.due()
         for island in self.members:
             island.wait()
         return merged

@@ -65,7 +65,7 @@ def canonical(
 
 def differences(old: Any, new: Any, key: str = "") -> Iterator[str]:
     if isinstance(old, dict) and isinstance(new, dict):
-        for name in old | new:
+        for name in old | new if old.get("type") == new.get("type") else ["type"]:
             yield from differences(old.get(name), new.get(name), f"{key}.{name}".lstrip("."))
     elif isinstance(old, list) and isinstance(new, list) and len(old) == len(new):
         for index, pair in enumerate(zip(old, new, strict=True)):

@@ -172,7 +172,9 @@ def test_secrlenv_trains_past_one_outage_and_nothing_of_a_terminal_step(failure,
         status.steps[0].metrics["secrlenv/replacement_attempts"] == 1 and status.steps[0].policy_version == 1
     )
     assert (
-        json.loads((store.checkpoints.folder(1) / "progress.json").read_text())["cursors"]["letters"]["drawn"]
+        json.loads((store.checkpoints.folder(1) / "progress.json").read_bytes())["cursors"]["letters"][
+            "drawn"
+        ]
         == 3
     )
     assert {(assignment["run"], assignment["attempt"]) for assignment in assignments} == {(status.id, 1)}

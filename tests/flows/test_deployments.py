@@ -15,6 +15,8 @@ from programs import find_tool
 from tiny import REWARDS, use_reward, wait_for
 
 import skerry
+from skerry.store.islands_status import read_islands_status
+from skerry.store.islands_store import IslandsStore
 from skerry.store.run_store import RunStore
 from skerry.store.status import read_status
 from skerry.store.sweep_store import SweepStore
@@ -238,6 +240,51 @@ def test_a_scheduled_sweep_fires_by_itself_on_new_data_and_never_overlaps(cluste
     tags = [run.data.tags for run in cluster.mlflow.search_runs(experiment) if "trial" in run.data.tags]
     varying = ("mlflow.parentRunId", "skerry.data_sha256", "skerry.rewards_sha256")
     assert [len({run[tag] for run in tags}) for tag in varying] == [2, 2, 1]
+
+
+def test_islands_run_on_their_own_pools_and_outlive_their_syncer(cluster):
+    site = cluster.folder / "west/volume"  # the only place that has its tasks
+    site.mkdir(parents=True)
+    (site / "tasks.jsonl").write_text("".join(f'{{"prompt": "Whisper {n}"}}\n' for n in range(5)))
+    Path("config.toml").write_text(
+        f"""{Path("config.toml").read_text()}
+        [[envs]]
+        name = "secrets"
+        data = "{site}/tasks.jsonl"
+        rewards = ["rewards.py:letters"]
+
+        [islands]
+        sync_every = 2
+        members = [
+            {{ name = "east", envs = ["letters"] }},
+            {{ name = "west", envs = ["secrets"], pool = "west", store = "{site}" }},
+        ]"""
+    )
+    uri, store = deploy(cluster, "sites"), IslandsStore(cluster.store / "sites")
+    cluster.prefect.create_work_pool(WorkPoolCreate(name="west", type="process"))
+    cluster.start_worker("west", "west")
+    first = cluster.submit(
+        "islands/default", uri, "steps=12", "optimizer.lr=1e-3", "placement.lost_seconds=12"
+    )
+    wait_for(lambda: len(store.round_numbers()) > 1, 200, 0.3)
+    for process in set(cluster.processes("drivers")) & cluster.jobs():
+        process.kill()
+    wait_for(lambda: store.syncer().state == "finished", 300, 1)
+    assert cluster.ended(store.syncer().flow_run_id).is_completed() and store.syncer().flow_run_id != str(
+        first
+    )
+    islands = cluster.flow_runs(tags={"all_": ["skerry-island"]})
+    assert [(run.name, run.work_pool_name, run.state_name) for run in islands] == [
+        ("sites/east", "skerry-gpu", "Completed"),
+        ("sites/west", "west", "Completed"),
+    ]
+    east, west = (
+        read_status(RunStore(f"{at}/sites/islands/{n}"))
+        for at, n in [(cluster.store, "east"), (site, "west")]
+    )
+    assert east.weights_sha256 == west.weights_sha256 and read_islands_status(store).round == 6
+    assert not any(b"Whisper" in (cluster.bucket / name).read_bytes() for name in cluster.bucket.files())
+    cluster.power_off("west")
 
 
 def test_prefects_own_deploy_registers_the_same_deployments(cluster, tmp_path):

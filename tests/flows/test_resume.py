@@ -115,7 +115,7 @@ def test_after_kill_9_the_same_command_gives_an_unbroken_runs_weights(
     ("number", "place", "nth", "step"),
     [
         (signal.SIGTERM, "skerry.trainer.optimizer:Optimizer.step", 3, 3),
-        (signal.SIGINT, "skerry.trainer.layout.completion_logprobs", 4, 3),
+        (signal.SIGINT, "skerry.model.logprobs.predicting_states", 4, 3),
         (signal.SIGKILL, "skerry.trainer.optimizer:Optimizer.step", 3, 2),
     ],
 )

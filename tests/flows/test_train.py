@@ -189,7 +189,7 @@ def test_bfloat16_trains_and_exports_in_bfloat16():
 
 
 def test_the_deployments_entrypoint_takes_its_parameters():
-    (deployment,) = yaml.safe_load((Path(__file__).parents[2] / "prefect.yaml").read_text())["deployments"]
+    deployment, *_ = yaml.safe_load((Path(__file__).parents[2] / "prefect.yaml").read_text())["deployments"]
     parameters = json.loads('{"config": "config.toml", "overrides": ["steps=1"]}')
     assert load_flow_from_entrypoint(deployment["entrypoint"])(**parameters).state == "finished"
 

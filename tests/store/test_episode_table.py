@@ -2,13 +2,13 @@ import pyarrow.parquet as pq
 
 from skerry.episodes import SAMPLED, Draw, Episode, Group, Sample, Task
 from skerry.monitors.samples import sample_table
-from skerry.store.history import History
+from skerry.store.run_store import RunStore
 
 CALL = {"type": "function", "function": {"name": "add", "arguments": {"a": 1}}}
 
 
 def written(folder, episode):
-    history = History(folder)
+    history = RunStore(folder).history
     history.write_rollouts(1, [Group(Draw("env", 0, 0), Task("Hi", {}, "line 1"), [episode])])
     return history
 

@@ -1,4 +1,3 @@
-from contextlib import ExitStack, closing
 from itertools import count
 
 import pytest
@@ -8,14 +7,13 @@ from skerry.storage.location import Location
 
 
 @pytest.fixture
-def sea(tmp_path, monkeypatch):
+def sea(request, tmp_path, monkeypatch):
     monkeypatch.setattr("skerry.sync.parts.PART_VALUES", 600)
     numbers = count()
-    with ExitStack() as stack:
 
-        def make(root=None, **settings):
-            return stack.enter_context(
-                closing(Sea(root or Location(tmp_path / str(next(numbers))), **settings))
-            )
+    def make(root=None, **settings):
+        made = Sea(root or Location(tmp_path / str(next(numbers))), **settings)
+        request.node.addfinalizer(made.close)  # before its bucket goes
+        return made
 
-        yield make
+    return make

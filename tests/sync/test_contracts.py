@@ -17,6 +17,7 @@ from skerry.sync.membership import Membership
 pytestmark = pytest.mark.usefixtures("project")
 
 ISLANDS = ["islands.members=['east', 'west']"]
+LAYERS = [f"{name}_proj" for name in ("v", "up", "q", "o", "k", "gate", "down")]
 SAO = ["envs.0.algorithm.type=sao"]
 SESSIONS = {
     "strict": ["lora.rank=4"],
@@ -108,7 +109,7 @@ def test_a_users_filter_counts_by_its_source_and_not_its_place():
 
 
 def test_the_launcher_refuses_members_whose_envs_learn_differently():
-    second = "[[envs]]\nname = 'more'\ndata = 'train.jsonl'\nrewards = ['similarity']\nalgorithm = { type = 'rloo' }"
+    second = "[[envs]]\nname = 'more'\ndata = 'a.csv'\nrewards = ['similarity']\nalgorithm.type = 'rloo'"
     Path("config.toml").write_text(Path("config.toml").read_text() + second)
     with pytest.raises(UserError, match=r"'a' -> 'b' differ in envs.0.algorithm.type: 'grpo' -> 'rloo'"):
         contracts("islands.members=[{name = 'a', envs = ['letters']}, {name = 'b', envs = ['more']}]")
@@ -130,12 +131,13 @@ def test_the_launcher_refuses_members_whose_envs_learn_differently():
         ([], ["envs.0.filters=[{function = 'skerry.envs.filters:zero_advantage', name = 'idle'}]"]),
         (
             ["loss={type = 'cispo', cap = 2}"],
-            ["loss={type = 'custom', import_path = 'skerry.algorithms.losses:cispo', args = {cap = 2.0}}"],
+            ["loss={type = 'custom', import_path = 'skerry.algorithms.losses:cispo'}", "loss.args.cap=2.0"],
         ),
         (
             ["envs.0.filters=[{function = 'reward_range', args = {high = 1}}, 'truncated']"],
             [
-                "envs.0.filters=[{args = {high = 1.0}, function = 'reward_range'}, {function = 'truncated', args = {max_share = 0}}]"
+                "envs.0.filters=[{args = {high = 1.0}, function = 'reward_range'}, {function = 'truncated'}]",
+                "envs.0.filters.1.args.max_share=0",
             ],
         ),
         (["islands.mode=dense"], ["islands.sync_every=1"]),
@@ -145,9 +147,7 @@ def test_the_launcher_refuses_members_whose_envs_learn_differently():
         ),
         (
             ["lora.rank=4"],
-            [
-                "lora={alpha = 8, rank = 4, target_modules = ['v_proj', 'up_proj', 'q_proj', 'o_proj', 'k_proj', 'gate_proj', 'down_proj']}"
-            ],
+            ["lora={alpha = 8, rank = 4}", f"lora.target_modules={LAYERS}"],
         ),
         (SAO, [*SAO, "envs.0.algorithm.critic={reward_range = [0, 1], bins = 51}", "loss.type=sao"]),
     ],
@@ -158,10 +158,12 @@ def test_respelling_changes_no_hash(plain, respelt):
 
 def test_a_secrlenv_islands_hash_is_the_launchers(monkeypatch):
     monkeypatch.setenv("SECRLENV_KEY", "k" * 32)
-    env = "{name = 'sec', data = 'train.jsonl', environment = {type = 'secrlenv', task_column = 'answer', url = '%s'}}"
-    launcher = contracts(f"envs=[{env % 'http://127.0.0.1:1'}]")
-    bound = Plan(member_config(config(f"envs=[{env % 'http://127.0.0.1:2'}]", "retry_slots=1"), "east"))
-    assert [check.name for check in bound.envs["sec"].filters] == ["secrlenv_group_check"]
+    env = ["envs.0.rewards=null", "envs.0.environment={type = 'secrlenv', task_column = 'answer'}"]
+    env += [f"model={save_model(Path('roomy'), max_position_embeddings=2048)}"]
+    launcher = contracts(*env, "envs.0.environment.url=http://127.0.0.1:1")
+    spelt_out = ["envs.0.environment.url=http://127.0.0.1:2", "envs.0.filters=['secrlenv_group_check']"]
+    bound = Plan(member_config(config(*env, *spelt_out, "retry_slots=1"), "east"))
+    assert [check.name for check in bound.envs["letters"].filters] == ["secrlenv_group_check"]
     assert algorithm_spec(bound.config).sha256 == launcher.spec.sha256 == launcher.session.spec_sha256
     assert launcher.spec.sha256 != contracts().spec.sha256
 

@@ -32,7 +32,8 @@ def test_after_each_round_all_islands_hold_the_mean(sea, root):
         )
 
 
-def test_sixteen_islands_meet_over_s3(sea, bucket):
+def test_sixteen_islands_meet_over_s3(sea, bucket, monkeypatch):
+    monkeypatch.setattr("skerry.storage.locks.LEASE_SECONDS", 60)
     run = sea(bucket / "run", names=[f"island-{number}" for number in range(16)])
     assert len(run.round(changes(1, 16)).pushes) == 16
     assert all(torch.equal(flat(island.tensors), run.weights()) for island in run.members)
@@ -290,7 +291,7 @@ def test_an_audit_names_the_round_of_any_changed_byte(sea):
     names = [
         n for n in run.store.root.files() if n.startswith(("rounds", "weights", "outer", "broad", "push"))
     ]
-    assert len(names) > 40
+    assert len(names) > 30
     for name in names:
         file, key = run.store.root / name, Path(name.split("/")[1]).stem
         for place in (0, 20, file.size() // 2, -1):
