@@ -53,9 +53,7 @@ def memory(store):
         sea.close()
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
             pushes, peak, seconds = process.submit(merge_and_measure, str(sea.store.root)).result()
-        print(
-            f"{pushes} pushes of {4 * PUSH_VALUES / 1e6:.0f} MB: peak {peak:.0f} MB, merged in {seconds:.1f} s"
-        )
+        print(f"{pushes} pushes: peak {peak:.0f} MB, merged in {seconds:.1f} s")
         sea.store.root.remove()
 
 
@@ -104,9 +102,8 @@ def many(store):
         hashes = {
             read_status(RunStore(f"{status.run}/islands/{i.name}")).weights_sha256 for i in status.islands
         }
-        print(
-            f"{len(status.islands)} islands, {status.round} rounds, {len(hashes)} final weights, {time.monotonic() - began:.0f} s"
-        )
+        print(f"{len(status.islands)} islands, {status.round} rounds, {len(hashes)} final weights")
+        print(f"{time.monotonic() - began:.0f} s")
 
 
 if __name__ == "__main__":

@@ -8,8 +8,8 @@ from transformers import AutoModelForCausalLM
 
 from skerry.config.schema import OptimizerConfig
 from skerry.errors import UserError
+from skerry.model import logprobs
 from skerry.model.policy import Policy
-from skerry.trainer import layout
 from skerry.trainer.schedule import learning_rate
 
 
@@ -91,7 +91,7 @@ def test_updates_too_small_for_bfloat16_add_up_in_the_masters():
 
 
 def test_out_of_memory_halves_the_micro_batch_and_that_is_saved(monkeypatch, tmp_path):
-    real = layout.completion_logprobs
+    real = logprobs.predicting_states
 
     def limited(policy, batch):
         if len(batch) > 8:
@@ -99,7 +99,7 @@ def test_out_of_memory_halves_the_micro_batch_and_that_is_saved(monkeypatch, tmp
         return real(policy, batch)
 
     expected = step(fresh(micro_batch_tokens=128))
-    monkeypatch.setattr(layout, "completion_logprobs", limited)
+    monkeypatch.setattr(logprobs, "predicting_states", limited)
     trainer, resumed = fresh(micro_batch_tokens=512), fresh(micro_batch_tokens=512)
     assert step(trainer) == expected
     trainer.save(tmp_path)
@@ -108,7 +108,7 @@ def test_out_of_memory_halves_the_micro_batch_and_that_is_saved(monkeypatch, tmp
 
 
 def test_out_of_memory_on_one_sequence_says_what_to_lower(monkeypatch):
-    monkeypatch.setattr(layout, "completion_logprobs", lambda *_: torch.empty(2**60, dtype=torch.int8))
+    monkeypatch.setattr(logprobs, "predicting_states", lambda *_: torch.empty(2**60, dtype=torch.int8))
     with pytest.raises(UserError, match="max_tokens"):
         step(fresh())
 
