@@ -16,10 +16,11 @@ from prefect.exceptions import ObjectAlreadyExists, ObjectNotFound
 from prefect.settings import get_current_settings
 from pydantic import ValidationError
 
-from skerry.config.members import own_config, without_private_envs
+from skerry.config.members import keeps_apart, launchers_view, own_config, private_envs
 from skerry.config.placement import CPU_POOL, GPU_POOL
 from skerry.config.remote import upload_config
-from skerry.config.schema import Config
+from skerry.config.schema import Config, EnvConfig
+from skerry.config.sources import GymData, TasksetData
 from skerry.errors import UserError, describe
 from skerry.flows.launch import require_answer
 from skerry.flows.orchestration import as_outage, pool_problem
@@ -104,23 +105,33 @@ def _upload(config: Config, included: Sequence[Path]) -> str:
 
 def _checked(config: Config) -> Config:
     """The config with only the envs whose files may be uploaded, and with the store that takes them."""
+    if not (config.island and keeps_apart(config, config.island)):
+        for env in private_envs(config):
+            _require_no_task_text(env)
     if config.islands and config.island:
         own = own_config(config)
         Plan(own)
         store = config.islands.member(config.island).store or config.store
         return config.model_copy(update={"envs": own.envs, "store": store})
-    public = without_private_envs(config)
     if config.islands:
         agreed_info(config, find_model(config.model, config.revision))
-    for env in config.envs:
-        if env not in public.envs and (env.system_prompt or env.prompt_template):
-            raise UserError(
-                f"the config goes to the shared store, and would take the private prompts of env "
-                f"{env.name!r} there; put them into its data, or start its island from a config of its own"
-            )
-    if public.envs:
-        Plan(public)
-    return public
+    if (view := launchers_view(config)).envs:
+        Plan(view)
+    return view
+
+
+def _require_no_task_text(env: EnvConfig) -> None:
+    telling = {
+        "system_prompt": env.system_prompt,
+        "prompt_template": env.prompt_template,
+        "generated data": any(isinstance(s, GymData | TasksetData) for s in (env.data, env.eval_data)),
+        "args": any(getattr(section, "args", None) for section in [env.environment, *env.rewards]),
+    }
+    for key in filter(telling.get, telling):
+        raise UserError(
+            f"the config goes to the shared store, and would take the {key} of the private env {env.name!r} "
+            "there; put that into its files, or start its island from a config of its own"
+        )
 
 
 def _create_pool(client: SyncPrefectClient, name: str, kind: str, image: str | None) -> None:

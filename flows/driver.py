@@ -22,7 +22,13 @@ from skerry.config.load import ConfigSource, Overrides, load_config
 from skerry.config.members import own_config
 from skerry.config.schema import Config
 from skerry.errors import TrainerLost, UserError
-from skerry.flows.orchestration import STANDBY_TAG, mark_crashed, this_flow_run, warnings_in_prefect
+from skerry.flows.orchestration import (
+    ISLAND_TAG,
+    STANDBY_TAG,
+    mark_crashed,
+    this_flow_run,
+    warnings_in_prefect,
+)
 from skerry.flows.standby import NAME_LABEL, REPLACES_LABEL, is_cancelled, restarts_before, standby_kept
 from skerry.jobs.restarts import Restarts
 from skerry.libraries import configure_libraries
@@ -77,9 +83,11 @@ def drive(
 def _prepare(
     source: ConfigSource, overrides: Overrides, on_workers: str, flow_run: FlowRun, client: SyncPrefectClient
 ) -> tuple[Config, str | None]:
-    """The config, and why this flow run is not needed if it is not. A standby waits out an outage."""
+    """The config, and why this flow run is not needed, if so. A replacement waits out an outage."""
     is_standby = REPLACES_LABEL in flow_run.labels
-    deadline = time.monotonic() + (_STARTING.total_seconds() if is_standby else 0)
+    deadline = time.monotonic() + (
+        _STARTING.total_seconds() if is_standby or ISLAND_TAG in flow_run.tags else 0
+    )
     while True:
         try:
             config = own_config(_as_meant(load_config(source, overrides), on_workers, flow_run))

@@ -63,6 +63,8 @@ class DeploymentJob:
                 return JobState("cancelled", "its flow run was deleted")
             assert state is not None
             phase = _PHASES.get(state.type, "running")
+            if phase == "failed" and "an exception: ConnectionError: " in (state.message or ""):
+                phase = "crashed"  # an outage, which may pass
             if phase != "waiting":
                 return JobState(phase, (state.message or "").rpartition("UserError: ")[2])
             if state.is_scheduled() and self._pool and (problem := pool_problem(self._client, self._pool)):

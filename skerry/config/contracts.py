@@ -16,7 +16,7 @@ class _Contract(Section):
     """It is stored and hashed without its defaults, so that a later release's new field changes nothing."""
 
     domain: ClassVar[str]
-    version: int = 1
+    version: int = 1  # a later one has to be written out, so this default never changes
 
     @model_serializer
     def _without_defaults(self) -> dict[str, Any]:
@@ -44,7 +44,6 @@ class AlgorithmSpec(_Contract):
     max_policy_age: int = 0
     group_size: int = 8
     refill: bool = False
-    refill_slots: int | None = None
     retry_slots: int = 1
     envs: list[EnvSpec]  # the distinct ones, in the order of their hashes
 
@@ -57,6 +56,8 @@ class IslandContract(_Contract):
     domain = "island"
     model_identity: str  # with its tokenizer
     revision: str | None = None
+    architecture: str | None = None  # a hash, as is the next
+    chat_template: str | None = None
     layout_sha256: str
     lora: LoraConfig | None = None
     optimizer: OptimizerConfig = OptimizerConfig()

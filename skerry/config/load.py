@@ -127,6 +127,8 @@ def _assign(values: dict[str, Any], key: str, value: Any) -> None:
         if depth < len(parts) - 1:
             if parts[depth - 1] in ("rewards", "filters") and isinstance(current, str):
                 current = {"function": current}
+            if parts[depth - 1] == "members" and isinstance(current, str):
+                current = {"name": current}
             node[place] = node = current if isinstance(current, dict | list) else {}
         elif isinstance(value, dict) and isinstance(current, dict) and "type" not in value:
             for inner, item in value.items():

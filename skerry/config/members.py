@@ -1,9 +1,12 @@
 """One island's view of a config."""
 
+from collections.abc import Callable
+
 from pydantic import ValidationError
 
+from skerry.config.islands import MemberConfig
 from skerry.config.messages import explain
-from skerry.config.schema import Config
+from skerry.config.schema import Config, EnvConfig
 from skerry.errors import UserError
 from skerry.hashing import derive_seed
 from skerry.storage.location import Location
@@ -48,10 +51,27 @@ def keeps_apart(config: Config, name: str) -> bool:
     return store is not None and str(Location(store)) != str(Location(config.store))
 
 
-def without_private_envs(config: Config) -> Config:
-    """With those that the launcher may read and put into the shared store. It is not validated again."""
-    if config.islands is None:
-        return config
-    members = [m for m in config.islands.members if not (m.by_hand or keeps_apart(config, m.name))]
-    envs = [env for env in config.envs if any(m.envs is None or env.name in m.envs for m in members)]
-    return config.model_copy(update={"envs": envs})
+def private_envs(config: Config) -> list[EnvConfig]:
+    """Those that only islands with stores of their own train on."""
+    return _only_of(config, lambda member: keeps_apart(config, member.name))
+
+
+def launchers_view(config: Config) -> Config:
+    """With only the envs whose files are at hand and may be shared. It is not validated again."""
+    far = _only_of(config, lambda member: member.by_hand or keeps_apart(config, member.name))
+    return config.model_copy(update={"envs": [env for env in config.envs if env not in far]})
+
+
+def require_nothing_private(config: Config) -> None:
+    """For a run that is no island, and would put every env's rollouts into the shared store."""
+    for env in private_envs(config) if not config.island else ():
+        raise UserError(
+            f"env {env.name!r} belongs to an island with a store of its own, but this run would write it to "
+            f"{config.store}; use `skerry islands`, or --set islands=null if that is meant"
+        )
+
+
+def _only_of(config: Config, is_counted: Callable[[MemberConfig], bool]) -> list[EnvConfig]:
+    members = config.islands.members if config.islands else []
+    owners = {env.name: [m for m in members if m.envs is None or env.name in m.envs] for env in config.envs}
+    return [env for env in config.envs if owners[env.name] and all(map(is_counted, owners[env.name]))]

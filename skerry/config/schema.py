@@ -217,4 +217,5 @@ class Config(Section):
 
 
 def _algorithm_of(env: Any) -> str:
+    env = with_built_in_named(env, "algorithm", "skerry.algorithms")
     return str(type_of(env.get("algorithm"))) if isinstance(env, dict) else ""

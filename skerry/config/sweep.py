@@ -65,6 +65,8 @@ class SweepConfig(Section):
         for key, values in self.parameters.items():
             if key.partition(".")[0] in _SET_BY_THE_SWEEP:
                 raise ValueError(f"{key} cannot be searched" + "; list them in sweep.seeds" * (key == "seed"))
+            if key.partition(".")[0] in ("island", "islands"):
+                raise ValueError(f"a trial is a lone run, so {key} cannot be searched")
             if self.search == "grid" and isinstance(values, Range):
                 raise ValueError(f"a grid needs a list of values for {key}, not a range")
         if (self.search == "grid") == (self.trials is not None):

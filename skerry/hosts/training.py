@@ -11,6 +11,7 @@ from torch import Tensor
 from skerry.algorithms.objective import Counts
 from skerry.config.islands import Role
 from skerry.episodes import Sample
+from skerry.errors import UserError
 from skerry.hashing import derive_seed
 from skerry.hosts.blueprint import Blueprint
 from skerry.hosts.payloads import read_sample, to_json
@@ -49,7 +50,14 @@ class Training:
             if checkpoint:
                 self.trainer.load(folder)
             if leads and config.island and config.islands and config.islands.shared:
-                self._session = Session(IslandsStore(config.islands.shared), config.island, self, folder)
+                self._session = self._join(IslandsStore(config.islands.shared), config.island, folder)
+
+    def _join(self, store: IslandsStore, name: str, checkpoint: Path | None) -> Session:
+        """transformers unties embeddings that the files hold apart, and such a head would never be synced."""
+        synced = {name for part in store.require_info().parts if part.role == "actor" for name in part.shapes}
+        if odd := synced ^ self.trainer.optimizer.masters.keys():
+            raise UserError(f"the model's config.json and its weights disagree about {min(odd)}")
+        return Session(store, name, self, checkpoint)
 
     def step(self, samples: Sequence[Sample], counts: Counts, lr: float) -> Update:
         self._announce("step", samples, counts, lr)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import partial
 
+from skerry.config.members import require_nothing_private
 from skerry.config.schema import Config
 from skerry.errors import TrainerLost, UserError, describe
 from skerry.run.placing import is_embedded, place
@@ -31,6 +32,7 @@ def open_run(
 ) -> Iterator[Run]:
     """The run, rewound to its newest checkpoint. However the block ends, the last whole step is saved."""
     store = RunStore(f"{config.store}/{config.name}")
+    require_nothing_private(config)
     if fork and config.island:
         raise UserError("an island starts from its run's global weights, so it cannot be a fork")
     with ExitStack() as stack:

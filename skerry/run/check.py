@@ -2,20 +2,24 @@
 
 import logging
 from contextlib import closing
+from pathlib import Path
 from statistics import median
 
 import torch
 from pydantic import BaseModel
 
+from skerry.config.members import launchers_view
 from skerry.config.schema import Config
 from skerry.envs.train_env import TrainEnv
 from skerry.envs.trial import Trial
 from skerry.errors import UserError
 from skerry.hosts.sizing import Estimate, estimate
 from skerry.inference.frozen_host import LocalFrozenHost
+from skerry.model.source import find_model
 from skerry.run.plan import Plan
 from skerry.run.runtime import Runtime
 from skerry.sync.contracts import algorithm_spec
+from skerry.sync.islands_run import agreed_info
 
 logger = logging.getLogger(__name__)
 
@@ -45,6 +49,10 @@ class CheckReport(BaseModel):
 
 
 def check_config(config: Config) -> CheckReport:
+    spec = algorithm_spec(config)
+    if config.islands and not config.island:
+        spec = agreed_info(config, find_model(config.model, config.revision)).contracts.spec
+        config = _with_data_at_hand(config)
     plan = Plan(config)
     try:
         plan.require_backend()
@@ -57,7 +65,7 @@ def check_config(config: Config) -> CheckReport:
             runtime.wait(plan.aclose())
     resolved = plan.resolve()
     return CheckReport(
-        spec_sha256=algorithm_spec(config).sha256,
+        spec_sha256=spec.sha256,
         model=config.model,
         device=str(plan.device),
         dtype=resolved.dtype,
@@ -66,6 +74,18 @@ def check_config(config: Config) -> CheckReport:
         gpu_memory=estimate(plan, torch.device("cuda"), torch.bfloat16),
         envs=[_report(env) for env in plan.envs.values()],
     )
+
+
+def _with_data_at_hand(config: Config) -> Config:
+    """Another site's files need not be here. Without any env's, the config is checked without data."""
+    shared = launchers_view(config).envs
+    envs = [
+        env for env in config.envs if env in shared or (isinstance(env.data, str) and Path(env.data).exists())
+    ]
+    for env in config.envs:
+        if env not in envs:
+            logger.warning("The env %s is not checked; at its site, add --set island=NAME.", env.name)
+    return config.model_copy(update={"envs": envs})
 
 
 def _report(env: TrainEnv) -> EnvReport:

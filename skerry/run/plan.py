@@ -17,7 +17,7 @@ class Plan(Blueprint):
         require_placeable(config)
         model = find_model(config.model, commit or config.revision)
         self.envs = {env.name: TrainEnv(env, config, model) for env in config.envs}
-        super().__init__(config, model, max(env.longest_sequence for env in self.envs.values()))
+        super().__init__(config, model, max((env.longest_sequence for env in self.envs.values()), default=1))
         self.objective.try_out()
         _ = self.lora_layers  # which refuses what the model lacks
 

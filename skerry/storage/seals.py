@@ -15,10 +15,8 @@ _HASH = slice(11, 75)
 _CONTENT = slice(87, -1)
 
 
-def write_sealed(file: Location, value: BaseModel) -> str:
-    """Returns the hash."""
-    file.write_bytes(sealed := _sealed(value.model_dump_json().encode()))
-    return sealed[_HASH].decode()
+def sealed(value: BaseModel) -> bytes:
+    return _sealed(value.model_dump_json().encode())
 
 
 def read_sealed(file: Location, kind: type[Model]) -> tuple[Model, str]:

@@ -77,15 +77,22 @@ def global_evals(store: IslandsStore) -> list[GlobalEval]:
 
 def read_islands_status(store: IslandsStore) -> IslandsStatus:
     info, is_running, syncer = store.require_info(), store.lock.has_holder(), store.syncer()
-    rounds, live = in_threads(store.round, store.round_numbers()), store.live_members()
+    numbers, live = store.round_numbers(), store.live_members()
     names = list(dict.fromkeys([*(syncer.roster if syncer else ()), *store.member_names()]))
     by_island: dict[str, dict[int, StepRecord]] = {name: {} for name in names}
-    for push in (push for round in rounds for push in round.pushes):
-        by_island.setdefault(push.member, {}).update({record.step: record for record in push.steps})
+
+    def read(number: int) -> tuple[RoundSummary, dict[str, list[StepRecord]]]:
+        """Without its checksums, which are most of a record."""
+        round = store.round(number)
+        return summarize(round), {push.member: push.steps for push in round.pushes}
+
+    rounds = in_threads(read, numbers[1:])
+    for name, reported in (item for _, steps in rounds for item in steps.items()):
+        by_island.setdefault(name, {}).update({record.step: record for record in reported})
     by_step: dict[int, list[StepRecord]] = {}
     for record in (record for records in by_island.values() for record in records.values()):
         by_step.setdefault(record.step, []).append(record)
-    newest = rounds[-1] if rounds else None
+    newest = store.round(numbers[-1]) if numbers else None
     islands = [
         IslandSummary(
             name=name,
@@ -112,7 +119,7 @@ def read_islands_status(store: IslandsStore) -> IslandsStatus:
         steps=[_together(by_step[step]) for step in sorted(by_step)],
         evals=global_evals(store),
         islands=islands,
-        rounds=list(map(summarize, rounds[1:])),
+        rounds=[summary for summary, _ in rounds],
         rejected={id: store.rejection(id) for id in store.rejected()},
     )
 

@@ -9,8 +9,18 @@ from skerry.storage.checksums import FileEntry, describe_bytes
 from skerry.storage.documents import numbered, read_model, write_model
 from skerry.storage.location import Location, in_threads
 from skerry.storage.locks import LOCK_NAMES, Lock, lock_on
-from skerry.storage.seals import read_sealed, write_sealed
-from skerry.store.rounds import IslandsInfo, Kind, Member, Push, Reading, Rejection, Round, SyncerRecord
+from skerry.storage.seals import read_sealed, sealed
+from skerry.store.rounds import (
+    Entries,
+    IslandsInfo,
+    Kind,
+    Member,
+    Push,
+    Reading,
+    Rejection,
+    Round,
+    SyncerRecord,
+)
 from skerry.store.run_store import Exported, claimed, require_readable
 
 ISLANDS_TAG = "skerry_islands_id"  # on each island in MLflow
@@ -36,6 +46,10 @@ class IslandsStore:
         if info := self.info():
             return info
         raise UserError(f"there is no run of islands at {self.root}")
+
+    def info_sha256(self) -> str:
+        """Where the chain of rounds begins."""
+        return describe_bytes([(self.root / MARKER).read_bytes()]).sha256
 
     def start_over(self, info: IslandsInfo) -> None:
         """What the islands keep for themselves stays, and so do their locks."""
@@ -65,25 +79,43 @@ class IslandsStore:
 
     def sealed_round(self, number: int) -> tuple[Round, str]:
         """Raises FileNotFoundError until it is committed."""
-        return read_sealed(self.root / "rounds" / f"{number:06d}.json", Round)
+        return read_sealed(self._record(number), Round)
 
     def round(self, number: int) -> Round:
         return self.sealed_round(number)[0]
 
-    def newest_round(self) -> Round | None:
-        numbers = self.round_numbers()
-        return self.round(numbers[-1]) if numbers else None
+    def has_round(self, number: int) -> bool:
+        return self._record(number).exists()
 
-    def commit(self, round: Round) -> str:
+    def newest_round(self, known: int | None = None) -> Round | None:
+        """Knowing a recent one spares listing them all."""
+        number = max(self.round_numbers(), default=-1) if known is None else known
+        while self.has_round(number + 1):
+            number += 1
+        return self.round(number) if number >= 0 else None
+
+    def commit(self, round: Round) -> tuple[Round, str]:
+        """A record is never replaced. Returns the one that stands, and its hash."""
         self.lock.require()
-        return write_sealed(self.root / "rounds" / f"{round.number:06d}.json", round)
+        file = self._record(round.number)
+        if file.is_remote:
+            with suppress(FileExistsError):
+                file.create(sealed(round))
+        elif not file.exists():  # a file lock is never lost
+            file.write_bytes(sealed(round))
+        return self.sealed_round(round.number)
 
     def folder(self, kind: Kind, round: int) -> Location:
         return self.root / kind / f"{round:06d}"
 
-    def state_file(self, kind: Kind, round: Round, info: IslandsInfo, part: int) -> Location:
-        """Where a part's weights or outer state lie, as of that round."""
-        return part_file(self.folder(kind, round.heads[info.parts[part].fragment]), part)
+    def read_state(self, kind: Kind, round: Round, info: IslandsInfo, part: int) -> bytes:
+        """A part's weights or outer state, as of that round."""
+        return read_part(
+            self.folder(kind, round.heads[info.parts[part].fragment]), part, getattr(round, kind)
+        )
+
+    def _record(self, number: int) -> Location:
+        return self.root / "rounds" / f"{number:06d}.json"
 
     # Pushes
 
@@ -91,7 +123,7 @@ class IslandsStore:
         return self.root / "pushes" / id
 
     def announce(self, push: Push) -> None:
-        write_sealed(self._manifest(push.id), push)
+        self._manifest(push.id).write_bytes(sealed(push))
 
     def inbox(self) -> list[str]:
         """The ids of the pushes that wait for a round."""
@@ -101,12 +133,12 @@ class IslandsStore:
         return read_sealed(self._manifest(id), Push)[0]
 
     def take_from_inbox(self, id: str) -> None:
-        self._manifest(id).remove()
+        with suppress(OSError):  # the syncer's next look does it
+            self._manifest(id).remove()
 
     def reject(self, id: str, reason: str) -> None:
         write_model(self.root / "rejected" / f"{id}.json", Rejection(reason=reason))
         self.take_from_inbox(id)
-        self.push_folder(id).remove()
 
     def rejected(self) -> list[str]:
         return _ids(self.root / "rejected")
@@ -160,17 +192,19 @@ def parse_push_id(id: str) -> tuple[str, int, int] | None:
     return None
 
 
-def part_file(folder: Location, part: int) -> Location:
-    return folder / f"{part}.safetensors"
+def part_file(folder: Location, part: int, entry: FileEntry) -> Location:
+    """Named for its content, so that a late write of a syncer that was replaced spoils nothing."""
+    return folder / f"{part}-{entry.sha256[:16]}.safetensors"
 
 
-def write_part(file: Location, content: bytes) -> FileEntry:
-    file.write_bytes(content)
-    return describe_bytes([content])
+def write_part(folder: Location, part: int, content: bytes) -> FileEntry:
+    part_file(folder, part, entry := describe_bytes([content])).write_bytes(content)
+    return entry
 
 
-def read_part(file: Location, entry: FileEntry) -> bytes:
-    if describe_bytes([content := file.read_bytes()]) != entry:
+def read_part(folder: Location, part: int, entries: Entries) -> bytes:
+    file = part_file(folder, part, entries[part])
+    if describe_bytes([content := file.read_bytes()]) != entries[part]:
         raise Damaged(f"{file} does not match its checksum")
     return content
 

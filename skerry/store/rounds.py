@@ -8,7 +8,7 @@ from pydantic import BaseModel, Field
 
 from skerry.config.contracts import Contracts
 from skerry.config.islands import Role
-from skerry.config.schema import LoraConfig
+from skerry.config.schema import Config, LoraConfig
 from skerry.hashing import digest
 from skerry.records import EvalRecord, StepRecord
 from skerry.storage.checksums import FileEntry
@@ -50,9 +50,16 @@ class StartingModel(BaseModel):
     """What an export of the global weights starts from."""
 
     name: str
+    revision: str | None
     commit: str | None
     lora: LoraConfig | None
     chat_template: str | None
+
+    def revision_for(self, config: Config) -> str | None:
+        """A hub model's branch may move on during a run."""
+        return (
+            self.commit if (config.model, config.revision) == (self.name, self.revision) else config.revision
+        )
 
 
 class SyncerRecord(BaseModel):
@@ -63,6 +70,7 @@ class SyncerRecord(BaseModel):
     flow_run_id: str | None = None
     steps: int
     roster: list[str]
+    private: list[str]  # the members that are to have stores of their own
     base: StartingModel
     experiment: str
     launches: dict[str, int] = {}  # the number of each island's newest job

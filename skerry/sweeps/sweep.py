@@ -8,6 +8,7 @@ from typing import Any
 
 from skerry.config.canonical import ResolvedConfig
 from skerry.config.load import ConfigSource, Overrides, load_config, parse_overrides
+from skerry.config.members import require_nothing_private
 from skerry.config.schema import Config
 from skerry.errors import UserError
 from skerry.jobs.job import Job
@@ -16,6 +17,7 @@ from skerry.jobs.supervisor import Supervisor
 from skerry.jobs.takeover import taking_over
 from skerry.run.plan import Plan
 from skerry.storage.location import Location, in_threads
+from skerry.storage.locks import Superseded
 from skerry.store.run_store import RunStore, newest_checkpoint
 from skerry.store.status import read_status
 from skerry.store.sweep_store import SWEEP_TAG, SweepInfo, SweepStore, Trial, ranked, scored_runs
@@ -38,6 +40,7 @@ def open_sweep(
         raise UserError("the config has no [sweep] table, so there is nothing to search")
     if settings.objective == FINAL_REWARD and not any(env.eval_data for env in config.envs):
         raise UserError("a sweep compares held-out rewards, so it needs eval_data or another sweep.objective")
+    require_nothing_private(config)
     shared = dict(parse_overrides(overrides))
     points = [suggest(settings, config.seed, number, []) for number in range(min(trial_count(settings), 20))]
     _require_one_valid(source, [shared | point for point in points])
@@ -57,8 +60,10 @@ def open_sweep(
         sweep = Sweep(store, info, shared, start)
         try:
             yield sweep
-        finally:
-            sweep.stop()
+        except BaseException as error:
+            if not isinstance(error, Superseded):  # else its runs are its successor's now
+                sweep.stop()
+            raise
 
 
 def _require_one_valid(source: ConfigSource, candidates: list[dict[str, Any]]) -> None:

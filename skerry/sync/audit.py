@@ -1,12 +1,13 @@
 """Checking a run's rounds against each other and against their pushes."""
 
 from contextlib import suppress
+from itertools import product
 
 from pydantic import BaseModel
 
 from skerry.errors import Damaged
 from skerry.storage.checksums import describe_bytes
-from skerry.store.islands_store import IslandsStore, part_file, read_part
+from skerry.store.islands_store import IslandsStore, read_part
 from skerry.store.rounds import IslandsInfo, Kind, Round
 from skerry.sync.merge import merged_files, require_fitting, shares_of
 
@@ -25,7 +26,7 @@ def audit(store: IslandsStore) -> Audit:
     result, before = Audit(rounds=0), None
     try:
         info = store.require_info()
-        link, kept_from = first_link(info), _kept_from(store)
+        link, kept_from = store.info_sha256(), _kept_from(store)
         for number in range(max(store.round_numbers(), default=-1) + 1):
             round, sha256 = store.sealed_round(number)
             if (round.number, round.previous_sha256) != (number, link):
@@ -47,28 +48,18 @@ def audit(store: IslandsStore) -> Audit:
     return result
 
 
-def first_link(info: IslandsInfo) -> str:
-    """Round 0's `previous_sha256`."""
-    return describe_bytes([info.model_dump_json().encode()]).sha256
-
-
 def _kept_from(store: IslandsStore) -> int:
-    for number in reversed(store.round_numbers()):
-        with suppress(Damaged):  # it is named when its turn comes
-            return store.round(number).kept_from
-    return 0
+    try:
+        return newest.kept_from if (newest := store.newest_round()) else 0
+    except Damaged:  # it is named when its turn comes
+        return max(store.round_numbers())
 
 
 def _check_files(store: IslandsStore, info: IslandsInfo, round: Round, must_exist: bool) -> None:
-    files = [
-        (part_file(store.folder(kind, round.number), part), getattr(round, kind)[part])
-        for kind in _KINDS
-        for part in info.parts_of(round.fragment)
-        if part in getattr(round, kind)
-    ]
-    for file, entry in files:
-        with suppress(*[] if must_exist else [FileNotFoundError]):
-            read_part(file, entry)
+    for kind, part in product(_KINDS, info.parts_of(round.fragment)):
+        if part in getattr(round, kind):
+            with suppress(*[] if must_exist else [FileNotFoundError]):
+                read_part(store.folder(kind, round.number), part, getattr(round, kind))
 
 
 def _recompute(store: IslandsStore, info: IslandsInfo, before: Round, round: Round) -> None:

@@ -1,6 +1,8 @@
 """Working a config's contracts out. That needs neither its data nor any weights."""
 
 import inspect
+import json
+from pathlib import Path
 from typing import Any
 
 from skerry.config.canonical import canonical
@@ -25,10 +27,8 @@ def algorithm_spec(config: Config) -> AlgorithmSpec:
         if isinstance(section, FrozenConfig) and not section.base_url:
             contents[section.model] = find_model(section.model, section.revision).identity
     envs = [EnvSpec.model_validate(_env_values(config, env, contents)) for env in config.envs]
-    is_usual = config.refill_slots == 3 * config.groups_per_step
     return AlgorithmSpec(
         loss=canonical(config.loss, contents),
-        refill_slots=None if is_usual else config.refill_slots,
         envs=[env for _, env in sorted({env.sha256: env for env in envs}.items())],
         **config.model_dump(include={"max_policy_age", "group_size", "refill", "retry_slots"}),
     )
@@ -41,6 +41,8 @@ def contracts_of(config: Config, model: ModelSource, trained: Trained) -> Contra
     island = IslandContract(
         model_identity=model.identity,
         revision=model.commit,
+        architecture=None if model.commit else _architecture(model),
+        chat_template=config.chat_template and digest("template", config.chat_template)[:16],
         layout_sha256=digest("layout", shapes),
         lora=config.lora and _lora_shape(config.lora, list(trained["actor"])),
         optimizer=config.optimizer,
@@ -63,6 +65,12 @@ def contracts_of(config: Config, model: ModelSource, trained: Trained) -> Contra
         for role in trained
     ]
     return Contracts(spec=spec, island=island, sessions=sessions)
+
+
+def _architecture(model: ModelSource) -> str:
+    """From the file, as each release of transformers fills a loaded config in differently."""
+    values = json.loads(Path(model.config.name_or_path, "config.json").read_bytes())
+    return digest("architecture", [values | {"transformers_version": None}, sorted(model.stop_ids)])[:16]
 
 
 def _env_values(config: Config, env: EnvConfig, contents: dict[str, str]) -> dict[str, Any]:

@@ -11,6 +11,7 @@ from skerry.jobs.restarts import Restarts
 from skerry.jobs.supervisor import Supervisor
 from skerry.jobs.takeover import taking_over
 from skerry.storage.location import in_threads
+from skerry.storage.s3 import OUTAGE_SECONDS
 from skerry.store.islands_store import IslandsStore
 from skerry.store.rounds import SyncerRecord
 
@@ -26,6 +27,9 @@ class Crew:
     def __init__(self, store: IslandsStore, config: Config, record: SyncerRecord, start: StartIsland) -> None:
         self._store, self._config, self._record, self._start = store, config, record, start
         self._id = store.require_info().id
+        # An island shows life through the store, which its site may be cut off from for a while.
+        silence = config.placement.lost_seconds + OUTAGE_SECONDS
+        self._placement = config.placement.model_copy(update={"lost_seconds": silence})
         self.running: dict[str, Supervisor] = {}
         self.ended: dict[str, JobState] = {}
 
@@ -34,7 +38,7 @@ class Crew:
             start = taking_over(partial(self._ask, name), self._record.launches.get(name))
             restarts = Restarts(self._config.placement.max_restarts, partial(self._checkpoint_step, name))
             self.running[name] = Supervisor(
-                f"The island {name}", start, self._config.placement, restarts, _START_SECONDS
+                f"The island {name}", start, self._placement, restarts, _START_SECONDS
             )
 
     def poll(self, live: Collection[str]) -> None:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from skerry.errors import Damaged
 from skerry.storage.checksums import describe_bytes
-from skerry.store.islands_store import IslandsStore, part_file, read_part
+from skerry.store.islands_store import IslandsStore, read_part
 from skerry.store.rounds import IslandsInfo, Reading, Round
 from skerry.sync import wire
 from skerry.sync.merge import read_weights, weights_file
@@ -31,6 +31,7 @@ class Follower:
         self.limit = limit  # the last round to go to
         self.rejected: set[str] = set()
         self._store, self._info, self._member = store, info, member
+        self._is_strict = info.contracts.session.mode == "strict"
         self._error: Exception | None = None
         self._closed = threading.Event()
         threading.Thread(target=self._follow, name="skerry-follower", daemon=True).start()
@@ -65,22 +66,27 @@ class Follower:
         except FileNotFoundError:
             return None
         try:
-            if current:
+            if self._is_strict:
+                return self._after(round) if current else self._whole(round)
+            if current and not self._is_far_behind(round):
                 return self._after(round)
-            if self._info.contracts.session.mode == "strict":
-                return self._whole(round)
         except (FileNotFoundError, Damaged) as error:
-            if self._info.contracts.session.mode == "strict" or isinstance(error, Damaged):
+            if self._is_strict or isinstance(error, Damaged):
                 cause = error if isinstance(error, Damaged) else "it is no longer kept"
                 logger.warning(
                     "Round %d cannot be applied (%s), so the newest weights are read.", number, cause
                 )
         return self._newest()
 
+    def _is_far_behind(self, round: Round) -> bool:
+        """Whether the broadcasts from this one on are twice as much as the whole weights."""
+        whole, one = (sum(e.size for e in entries.values()) for entries in (round.weights, round.broadcasts))
+        return self._store.has_round(round.number + 2 * whole // one)
+
     def _after(self, round: Round) -> View:
         parts, folder = dict(self.view.parts), self._store.folder("broadcasts", round.number)
-        for part, entry in round.broadcasts.items():
-            content = read_part(part_file(folder, part), entry)
+        for part in round.broadcasts:
+            content = read_part(folder, part, round.broadcasts)
             change = wire.decode(content, len(parts[part]), self._info.contracts.session.wire)
             parts[part] = change.add_(parts[part])
         self._store.write_reading(self._member, Reading(round=round.number, is_whole=False))

@@ -9,7 +9,7 @@ from functools import partial
 import torch
 
 from skerry.config.canonical import ResolvedConfig
-from skerry.config.members import member_config
+from skerry.config.members import keeps_apart, launchers_view, member_config
 from skerry.config.schema import Config
 from skerry.errors import UserError, describe
 from skerry.model.policy import load_module
@@ -54,8 +54,7 @@ def open_islands(
         raise UserError("the config has no [islands] table, so there is nothing to sync")
     store = IslandsStore(Location(config.store) / config.name)
     previous = store.syncer()
-    pinned = previous.base.commit if previous and previous.base.name == config.model else None
-    model = find_model(config.model, config.revision or pinned)
+    model = find_model(config.model, previous.base.revision_for(config) if previous else config.revision)
     info = agreed_info(config, model)
     with store.writing():
         _take_up(store, info)
@@ -64,8 +63,13 @@ def open_islands(
             flow_run_id=flow_run_id,
             steps=config.steps,
             roster=[member.name for member in config.islands.members],
+            private=[m.name for m in config.islands.members if keeps_apart(config, m.name)],
             base=StartingModel(
-                name=config.model, commit=model.commit, lora=config.lora, chat_template=first.chat_template
+                name=config.model,
+                revision=config.revision,
+                commit=model.commit,
+                lora=config.lora,
+                chat_template=first.chat_template,
             ),
             experiment=config.mlflow.experiment,
             launches=previous.launches if previous else {},
@@ -80,7 +84,8 @@ def open_islands(
             record.state = "failed" if isinstance(error, Exception) else "stopped"
             if isinstance(error, Exception):
                 record.error = str(error) if isinstance(error, UserError) else describe(error)
-            crew.stop()
+            if not isinstance(error, Superseded):  # else they are its successor's now
+                crew.stop()
             with suppress(OSError, Superseded):  # the first error is the one to report
                 store.write_syncer(record)
             raise
@@ -112,7 +117,7 @@ class IslandsRun:
         assert config.islands is not None
         self.store, self.info = store, store.require_info()
         self.resolved = ResolvedConfig(
-            config=config,
+            config=launchers_view(config),
             contents={config.model: model.identity},
             commit=model.commit,
             dtype=config.trainer.dtype,
@@ -121,6 +126,7 @@ class IslandsRun:
         self._launched = [member.name for member in self._settings.members if not member.by_hand]
         self._due: list[Push] = []
         self._looked_at, self._active_at = 0.0, time.monotonic()
+        self._has_seen_any = self._has_warned = False
 
     def start(self) -> None:
         """The islands load while the starting weights are written."""
@@ -179,9 +185,12 @@ class IslandsRun:
         if self._settings.is_strict:
             self._require_no_failure()
         if live or self._crew.running:
-            self._active_at = now
+            self._active_at, self._has_seen_any = now, True
             return False
         awaited = ", ".join(self._awaited())
+        if awaited and not self._has_warned:
+            logger.warning("No island is running. Waiting for %s.", awaited)
+            self._has_warned = True
         if awaited and now > self._active_at + 60 * self._settings.wait_minutes:
             if self._settings.is_strict:
                 raise UserError(
@@ -193,10 +202,13 @@ class IslandsRun:
 
     def _awaited(self) -> list[str]:
         """Of the islands that are not running, those that should come or come back."""
-        roster = [member.name for member in self._settings.members]
-        if self._settings.is_strict:
-            return [name for name in roster if self.syncer.round.settled_step(name, 0) < self._config.steps]
-        members = {name: self.store.member(name) for name in [*roster, *self.store.member_names()]}
+        round, steps, names = self.syncer.round, self._config.steps, self.store.member_names()
+        unfinished = [
+            member.name for member in self._settings.members if round.settled_step(member.name, 0) < steps
+        ]
+        if self._settings.is_strict or not self._has_seen_any:
+            return unfinished
+        members = {name: self.store.member(name) for name in [*unfinished, *names]}
         return [n for n, m in members.items() if n not in self._launched and (not m or m.state == "running")]
 
     def _require_no_failure(self) -> None:

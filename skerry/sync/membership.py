@@ -41,8 +41,12 @@ class Membership:
         self.store = IslandsStore(config.islands.shared)
         self.lock = self.store.member_lock(self.name)
         self.info, syncer = self._wait_for_syncer()
-        pinned = syncer.base.commit if syncer.base.name == config.model else None
-        model = find_model(config.model, config.revision or pinned)
+        if self.name in syncer.private and config.store == str(self.store.root / "islands"):
+            raise UserError(
+                f"island {self.name!r} is to keep its rollouts out of the shared store, but this config "
+                f"gives it no other; set islands.members.{self.name}.store"
+            )
+        model = find_model(config.model, syncer.base.revision_for(config))
         self.commit = model.commit
         ours = contracts_of(config, model, trained_tensors(config, model.empty_module))
         changes = ours.differences(self.info.contracts)
@@ -54,7 +58,8 @@ class Membership:
                 f"value -> the island's): {'; '.join(changes)}"
             )
         self._record = self.store.member(self.name) or Member(steps=config.steps)
-        if self._record.state != "finished" and not self.store.lock.has_holder():
+        is_done = self._record.state == "finished" and self._record.steps >= config.steps
+        if not is_done and not self.store.lock.has_holder():
             logger.warning("The syncer of %s is not running; `skerry islands` starts it.", self.store.root)
 
     @property

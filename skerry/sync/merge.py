@@ -10,7 +10,7 @@ from safetensors.torch import load, save
 from torch import Tensor
 
 from skerry.errors import Damaged
-from skerry.store.islands_store import IslandsStore, part_file, read_part
+from skerry.store.islands_store import IslandsStore, read_part
 from skerry.store.rounds import IslandsInfo, Kind, Push, Round
 from skerry.sync import wire
 
@@ -56,7 +56,7 @@ def merged_files(
         change /= max(1, sum(shares))
         state = {}
         if part in before.outer:
-            state = load(read_part(store.state_file("outer", before, info, part), before.outer[part]))
+            state = load(store.read_state("outer", before, info, part))
         if outer.momentum:
             state["momentum"] = state.get("momentum", 0) * outer.momentum + change
             change += state["momentum"] * outer.momentum
@@ -73,13 +73,13 @@ def weights_file(values: Tensor) -> bytes:
 
 
 def read_weights(store: IslandsStore, info: IslandsInfo, round: Round, part: int) -> Tensor:
-    content = read_part(store.state_file("weights", round, info, part), round.weights[part])
+    content = store.read_state("weights", round, info, part)
     return wire.decode(content, info.parts[part].size, "float32")
 
 
 def _pushed(store: IslandsStore, info: IslandsInfo, push: Push, part: int) -> Tensor:
     try:
-        content = read_part(part_file(store.push_folder(push.id), part), push.files[part])
+        content = read_part(store.push_folder(push.id), part, push.files)
         values = wire.decode(content, info.parts[part].size, info.contracts.session.wire)
     except FileNotFoundError:
         raise BadPush(push, f"its part {part} is missing") from None

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from skerry.errors import Interrupted
-from skerry.store.islands_store import IslandsStore, new_push_id, parse_push_id, part_file, write_part
+from skerry.store.islands_store import IslandsStore, new_push_id, parse_push_id, write_part
 from skerry.store.rounds import IslandsInfo, Push
 from skerry.sync import wire
 
@@ -37,8 +37,9 @@ class Outbox:
     def _send(self, push: Push, changes: dict[int, Tensor], owed: dict[int, Tensor]) -> Sent:
         store, key = self._store, (push.member, push.step, push.fragment)
         # In this order, as the syncer commits a round before it takes the pushes from the inbox.
-        earlier = next((id for id in store.inbox() if parse_push_id(id) == key), None)
-        newest = store.newest_round()
+        waiting = {id for id in store.inbox() if parse_push_id(id) == key}
+        earlier = min(waiting and waiting - set(store.rejected()), default=None)
+        newest = store.newest_round(known=push.base_round)
         is_new = not earlier and not (newest and newest.settled_step(push.member, push.fragment) >= push.step)
         id, files, left = new_push_id(*key), {}, dict[int, Tensor]()
         for part, change in changes.items():
@@ -47,7 +48,7 @@ class Outbox:
             content, rest = wire.encode(change, owed.get(part), self._wire)
             left |= {} if rest is None else {part: rest}
             if is_new:
-                files[part] = write_part(part_file(store.push_folder(id), part), content)
+                files[part] = write_part(store.push_folder(id), part, content)
         if is_new:
             store.announce(push.model_copy(update={"id": id, "files": files, "time": time.time()}))
         return Sent(id if is_new else earlier, left)

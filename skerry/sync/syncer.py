@@ -7,9 +7,8 @@ from contextlib import suppress
 
 from skerry.config.islands import IslandsConfig
 from skerry.errors import Damaged, UserError
-from skerry.store.islands_store import IslandsStore, parse_push_id, part_file, write_part
+from skerry.store.islands_store import IslandsStore, parse_push_id, write_part
 from skerry.store.rounds import IslandsInfo, Push, Round
-from skerry.sync.audit import first_link
 from skerry.sync.merge import BadPush, merged_files, require_fitting, shares_of, weights_file
 from skerry.sync.parts import Trained, joined
 from skerry.sync.pruning import is_settled, prune
@@ -21,11 +20,11 @@ def publish_start(store: IslandsStore, info: IslandsInfo, trained: Trained) -> N
     """Commit round 0, so that LoRA factors and critics start alike everywhere."""
     folder, zeros = store.folder("weights", 0), [0] * info.contracts.session.fragments
     weights = {
-        number: write_part(part_file(folder, number), weights_file(joined(part, trained[part.role])))
+        number: write_part(folder, number, weights_file(joined(part, trained[part.role])))
         for number, part in enumerate(info.parts)
     }
     store.commit(
-        Round(number=0, previous_sha256=first_link(info), weights=weights, heads=zeros, counts=zeros)
+        Round(number=0, previous_sha256=store.info_sha256(), weights=weights, heads=zeros, counts=zeros)
     )
 
 
@@ -42,10 +41,11 @@ class Syncer:
     def due(self) -> list[Push]:
         """The pushes of the next round, by member, if its time has come."""
         self._read_inbox()
-        by_fragment: dict[int, dict[str, tuple[Push, float]]] = {}
+        rounds: dict[int, dict[str, tuple[Push, float]]] = {}
         for push, seen in sorted(self._waiting.values(), key=lambda entry: (entry[0].step, entry[0].time)):
-            by_fragment.setdefault(push.fragment, {}).setdefault(push.member, (push, seen))
-        for entries in sorted(by_fragment.values(), key=lambda e: min(seen for _, seen in e.values())):
+            key = push.step if self._settings.is_strict else push.fragment
+            rounds.setdefault(key, {}).setdefault(push.member, (push, seen))
+        for entries in sorted(rounds.values(), key=lambda e: min(seen for _, seen in e.values())):
             pushes = [entries[member][0] for member in sorted(entries)]
             if self._is_complete(
                 pushes, sorted(time.monotonic() - seen for _, seen in entries.values())[::-1]
@@ -64,9 +64,7 @@ class Syncer:
         try:
             for kind, part, content in merged_files(store, self.info, before, pushes, round.shares):
                 store.lock.require()
-                getattr(round, kind)[part] = write_part(
-                    part_file(store.folder(kind, round.number), part), content
-                )
+                getattr(round, kind)[part] = write_part(store.folder(kind, round.number), part, content)
         except BadPush as error:
             self._reject(error.push.id, error.reason)
             return None
@@ -76,9 +74,9 @@ class Syncer:
         round.kept_from = max(before.kept_from, round.number - self._settings.keep_rounds * len(round.heads))
         round.waits = {push.member: time.monotonic() - self._waiting[push.id][1] for push in pushes}
         round.merge_seconds = time.monotonic() - began
-        self._sha256, self.round = store.commit(round), round
+        self.round, self._sha256 = store.commit(round)
         self.tidy()
-        return round
+        return self.round
 
     def tidy(self) -> None:
         with suppress(OSError):  # the next round does it

@@ -23,6 +23,7 @@ class Critic:
         make_critic(model.module, config)
         layout.spread(model)
         self.model, self.config, self._layout = model, config, layout
+        self.bins = [config.bins, *config.reward_range]
         self.optimizer = Optimizer(model.module, optimizer, layout, prefix="critic-")
 
     @torch.no_grad()

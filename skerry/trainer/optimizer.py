@@ -73,9 +73,6 @@ class Optimizer:
             )
         self._round_into_model(names)
 
-    def is_saved_in(self, folder: Path) -> bool:
-        return all((folder / name).exists() for name in self._files())
-
     def save(self, folder: Path | None) -> None:
         """The files hold whole tensors, whatever the number of ranks. Only rank 0 has a folder."""
         for name, shards in self._files().items():

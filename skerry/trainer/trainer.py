@@ -196,19 +196,20 @@ class Trainer:
             for optimizer in self._optimizers.values():
                 optimizer.save(folder)
         if folder:
-            state = {"version": self.version, "micro_batch_tokens": self.micro_batch_tokens}
+            state: dict[str, object] = {
+                "version": self.version,
+                "micro_batch_tokens": self.micro_batch_tokens,
+            }
+            state |= {"critic_bins": self.critic.bins} if self.critic else {}
             (folder / "trainer.json").write_text(json.dumps(state | {"token_limit": self._token_limit}))
 
     def load(self, folder: Path | None) -> None:
         with self._layout.in_step():
             self.optimizer.load(folder)
-            # A fork of a run without a critic starts with a new one.
-            if (
-                self.critic
-                and self._layout.total([bool(folder and self.critic.optimizer.is_saved_in(folder))])[0]
-            ):
-                self.critic.optimizer.load(folder)
             state = json.loads((folder / "trainer.json").read_text()) if folder else {}
+            # A fork starts a new critic if its origin had none, or one whose bins meant something else.
+            if self.critic and self._layout.total([state.get("critic_bins") == self.critic.bins])[0]:
+                self.critic.optimizer.load(folder)
             shared = self._layout.total(
                 [state.get(k, 0) for k in ("version", "token_limit", "micro_batch_tokens")]
             )

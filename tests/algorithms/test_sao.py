@@ -90,7 +90,7 @@ def test_sao_has_its_own_defaults_and_one_critic(project):
         load_config("config.toml", {"envs": [env, other]})
 
 
-def test_a_run_resumes_exactly_with_its_critic_and_a_fork_may_add_one(project, prefect):
+def test_a_run_resumes_exactly_with_its_critic_and_a_fork_may_start_a_new_one(project, prefect):
     whole = skerry.train("config.toml", SAO)
     skerry.train("config.toml", [*SAO, "name=halves", "steps=2"])
     assert skerry.train("config.toml", [*SAO, "name=halves"]).weights_sha256 == whole.weights_sha256
@@ -98,4 +98,6 @@ def test_a_run_resumes_exactly_with_its_critic_and_a_fork_may_add_one(project, p
     assert losses[0] == pytest.approx(3.9318, abs=1e-3) and losses[-1] < losses[0]  # from log(51)
     origin = skerry.train("config.toml", ["name=grpo", "steps=1"])
     fork = skerry.train("config.toml", [*SAO, "name=fork", "steps=2"], fork=origin.run)
-    assert fork.steps[0].metrics["critic/loss"] == pytest.approx(losses[0])
+    wider = [*SAO, "name=wider", "steps=5", "envs.0.algorithm.critic.reward_range=[0, 2]"]
+    for status in (fork, skerry.train("config.toml", wider, fork=whole.run)):
+        assert status.steps[0].metrics["critic/loss"] == pytest.approx(losses[0])

@@ -7,8 +7,10 @@ from tiny import save_model
 from skerry.config.load import load_config
 from skerry.config.members import member_config
 from skerry.errors import UserError
+from skerry.flows.deploy import deploy
 from skerry.model.source import find_model
 from skerry.run.attempt import open_run
+from skerry.run.check import check_config
 from skerry.run.plan import Plan
 from skerry.sync.contracts import algorithm_spec
 from skerry.sync.islands_run import agreed_info, open_islands
@@ -94,6 +96,8 @@ def test_any_other_is_refused_before_a_model_loads(session, override, named, mon
         ),
         ([], ["islands.members=['west', 'north']"], "islands.roster.0: 'east' -> 'north'"),
         ([], ["steps=9"], "steps: 4 -> 9"),
+        ([], ["envs.0.renderer_config.chat_template='{{ messages }}'"], "chat_template: None -> '"),
+        (["islands.members.west.store=far"], [], "is to keep its rollouts out of the shared store"),
     ],
 )
 def test_critics_lora_layers_rosters_and_steps_must_agree(ours, theirs, named):
@@ -140,6 +144,7 @@ def test_the_launcher_refuses_members_whose_envs_learn_differently():
                 "envs.0.filters.1.args.max_share=0",
             ],
         ),
+        (SAO, ["envs.0.algorithm={type = 'custom', import_path = 'skerry.algorithms:Sao'}"]),
         (["islands.mode=dense"], ["islands.sync_every=1"]),
         (
             ["islands.mode=decoupled"],
@@ -182,6 +187,33 @@ def test_each_island_has_its_own_seed_and_one_with_a_store_shares_no_text():
         None,
         0,
     )
+
+
+def test_only_an_island_may_train_a_private_env_and_check_leaves_it_to_its_site(caplog):
+    settings = config("islands.members=[{name = 'west', store = 'far'}]", "envs.0.data=/elsewhere/tasks.csv")
+    with (
+        pytest.raises(UserError, match="'letters' belongs to an island"),
+        open_run(settings, None, None, print),
+    ):
+        pass
+    report = check_config(settings)
+    assert (report.envs, report.spec_sha256) == ([], contracts().spec.sha256) and "not checked" in caplog.text
+    with pytest.raises(UserError, match="only 20 tensors"):
+        check_config(config("islands={mode = 'decoupled', fragments = 99}"))
+
+
+@pytest.mark.parametrize("island", [[], ["island=east"]])
+def test_deploying_uploads_no_private_file_or_prompt(prefect, island):
+    Path("far.csv").write_text("prompt\nWhisper")
+    second = "[[envs]]\nname = 'far'\ndata = 'far.csv'\nrewards = ['similarity']"
+    Path("config.toml").write_text(Path("config.toml").read_text() + second)
+    own = [*island, "islands.members.east.envs=['letters']", "islands.members.west.store=site"]
+    with pytest.raises(UserError, match="the system_prompt of the private env 'far'"):
+        deploy(config(*own, "envs.far.system_prompt=Whisper"))
+    deploy(config(*own))
+    uploaded = b"".join(file.read_bytes() for file in Path("runs").rglob("*") if file.is_file())
+    assert b"Say 1" in uploaded and b"Whisper" not in uploaded
+    assert prefect.read_deployment_by_name("train/tiny-east" if island else "islands/tiny")
 
 
 @pytest.mark.parametrize(

@@ -130,3 +130,16 @@ def test_steps_that_are_replayed_are_not_merged_twice(sea, tmp_path):
         island.train(drawn(number))
     assert run.merge().pushes[0].step == 6
     assert close(run.weights(), flat(run.start) + sum(flat(drawn(seed)) for seed in range(1, 7)))
+
+
+def test_an_island_far_behind_the_broadcasts_reads_the_newest_weights(sea, caplog):
+    run = sea(**MODE, quorum=1)
+    east, west = run.members
+    west.session._follower.limit = 0  # as if its link were busy
+    for number in range(1, 9):
+        east.train(drawn(number))
+        east.wait(run.merge().number)
+    for file in (run.store.root / "broadcasts").files():
+        (run.store.root / "broadcasts" / file).write_bytes(b"never to be read")
+    west.wait(8)
+    assert torch.equal(flat(west.tensors), run.weights()) and not caplog.text

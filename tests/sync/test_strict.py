@@ -7,7 +7,8 @@ from islanders import drawn, flat, until
 
 from skerry.errors import UserError
 from skerry.storage.location import Location
-from skerry.store.islands_store import new_push_id, part_file, write_part
+from skerry.storage.seals import sealed
+from skerry.store.islands_store import new_push_id, write_part
 from skerry.store.rounds import Member
 from skerry.sync.audit import audit
 from skerry.sync.syncer import Syncer
@@ -77,7 +78,8 @@ def forge(run, genuine, values=None, **fields):
     id = new_push_id(fields.get("member", genuine.member), genuine.step, genuine.fragment)
     files = {
         part: write_part(
-            part_file(run.store.push_folder(id), part),
+            run.store.push_folder(id),
+            part,
             encode(
                 torch.ones(run.info.parts[part].size) if values is None else values(part), None, "float32"
             )[0],
@@ -117,7 +119,7 @@ def test_an_invalid_push_never_reaches_the_global_weights(sea, fault, reason):
 
     fields = {"session": {"session_sha256": honest.info.session_sha256}, "stranger": {"member": "x"}}
     id = forge(run, genuine, values, **(fields | {"base": {"base_round": 5}}).get(fault, {}))
-    file = part_file(run.store.push_folder(id), last)
+    file = run.store.push_folder(id).children()[-1]
     if fault in ("byte", "manifest"):
         flip(file if fault == "byte" else run.store.root / f"inbox/{id}.json", -9)
     if fault == "missing":
@@ -138,7 +140,7 @@ def test_an_island_whose_push_was_corrupted_sends_it_again(sea):
     run, honest = sea(**LOSSY), sea(**LOSSY)
     for island, change in zip(run.members, changes(1), strict=True):
         island.train(change)
-    flip(part_file(run.store.push_folder(run.pushed(2)[0]), 0), -1)
+    flip(run.store.push_folder(run.pushed(2)[0]).children()[0], -1)
     assert run.merge() is None
     until(
         lambda: [island.session.sync(None, False) for island in run.members] and len(run.store.inbox()) == 2
@@ -165,6 +167,27 @@ def test_a_members_first_valid_push_wins(sea):
     later = forge(run, run.store.push(ids[0]), time=2e9)
     assert {push.id for push in run.merge().pushes} == set(ids)
     assert not run.syncer.due() and not run.store.inbox() and not run.store.push_folder(later).exists()
+
+
+def test_a_last_push_from_before_steps_was_raised_joins_no_other_round(sea):
+    run = sea(sync_every=2)
+    east, west = run.members
+    east.train(drawn(1), is_last=True)
+    run.pushed(1)
+    east.close()
+    for island in (west, run.join("east")):
+        island.train(drawn(1)), island.train(drawn(2))
+    assert [push.step for push in run.merge().pushes] == [2, 2]
+    assert not run.syncer.due() and not run.store.inbox()
+
+
+def test_a_syncer_that_was_replaced_spoils_no_round(sea, root):
+    run = sea(root)
+    for island, change in zip(run.members, changes(1), strict=True):
+        island.train(change)
+    late = Syncer(run.store, run.settings)
+    pushes, round = until(late.due), run.merge()
+    assert late.merge(pushes[:1]) == round == run.store.round(1) and audit(run.store).problem is None
 
 
 def test_a_round_that_waits_too_long_names_who_is_missing(sea):
@@ -298,7 +321,7 @@ def test_an_audit_names_the_round_of_any_changed_byte(sea):
             flip(file, place)
             assert audit(run.store).wrong_round == (owners.get(key) or int(key)), name
             flip(file, place)
-    part_file(run.store.push_folder(rounds[2].pushes[0].id), 0).remove()
+    run.store.push_folder(rounds[2].pushes[0].id).children()[0].remove()
     assert audit(run.store).wrong_round == 3
 
 
@@ -312,5 +335,6 @@ def test_an_audit_finds_a_syncer_that_cheats_with_good_checksums(sea, monkeypatc
     monkeypatch.undo()
     run.round(changes(3))
     assert (found := audit(run.store)).wrong_round == 2 and "not what its pushes" in found.problem
-    run.store.commit(run.store.round(1).model_copy(update={"merge_seconds": 9}))
+    altered = run.store.round(1).model_copy(update={"merge_seconds": 9})
+    (run.store.root / "rounds/000001.json").write_bytes(sealed(altered))
     assert audit(run.store).problem == "it does not follow from round 1"

@@ -4,6 +4,8 @@ import pickle
 import socket
 import subprocess
 import sys
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -13,7 +15,7 @@ from tiny import EOS, count_tokens, make_module, make_requests, make_samples
 from transformers import AutoModelForCausalLM
 
 from skerry.algorithms.objective import Objective
-from skerry.config.learning import IpoConfig
+from skerry.config.learning import CriticConfig, IpoConfig
 from skerry.config.schema import LoraConfig, OptimizerConfig, TrainerConfig
 from skerry.hosts.ranks import Ranks
 from skerry.model.policy import Policy
@@ -28,20 +30,30 @@ CASES = {
     "kl to the start": {"kl_beta": 0.5},
     "lora of rank 1": {"lora": LoraConfig(rank=1), "kl_beta": 0.5},
     "plain path": {"architecture": "bloom"},
+    "a critic": {"critic": CriticConfig(), "micro_batch_tokens": 32},
     "bfloat16": {"dtype": torch.bfloat16},
 }
 
 
-def build(layout, architecture="llama", dtype=torch.float32, lora=None, kl_beta=0, samples=99, **settings):
+def build(
+    layout,
+    architecture="llama",
+    dtype=torch.float32,
+    lora=None,
+    kl_beta=0,
+    samples=99,
+    critic=None,
+    **settings,
+):
     def policy(staged):
         module = make_module(architecture, vocab_size=13, tie_word_embeddings=True).to(dtype)
         return Policy(module, frozenset([EOS]), lora, staged=staged)
 
     config, objective = TrainerConfig(max_mismatch_kl=9, **settings), Objective(IpoConfig(kl_beta=kl_beta))
-    trainer = Trainer(
-        policy(not isinstance(layout, OneRank)), config, OptimizerConfig(clip=0.1), objective, 0, layout
-    )
-    return trainer, make_samples(policy(False), make_requests())[:samples]
+    load = partial(policy, not isinstance(layout, OneRank))
+    trainer = Trainer(load(), config, OptimizerConfig(clip=0.1), objective, 0, layout, load, critic)
+    made = make_samples(policy(False), make_requests())[:samples]
+    return trainer, [replace(s, outcome=len(s.ids) % 2) for s in made] if critic else made
 
 
 def work(layout, folder, case):
@@ -55,6 +67,7 @@ def work(layout, folder, case):
         found.append((gradients, trainer.step(samples, count_tokens(samples), 1e-3)))
         probe = trainer.publish(None if layout.rank else folder / "model", samples[0])
     trainer.save(None if layout.rank else folder)
+    probe += [value for values in trainer.values(samples) for value in values] if trainer.critic else []
     return found, probe
 
 
@@ -100,7 +113,7 @@ def test_gradients_before_clipping_are_equal_on_one_rank_and_on_two(two, case, t
     for (gradients, update), (reference, wanted) in zip(sharded, alone, strict=True):
         flat, exact = (torch.cat([g.flatten() for g in found.values()]) for found in (gradients, reference))
         assert list(gradients) == list(reference) and (flat - exact).norm() < tolerance * exact.norm()
-        for name in ("grad_norm", "trained_tokens"):
+        for name in {"grad_norm", "trained_tokens", "critic/loss", "critic/grad_norm"} & set(wanted.metrics):
             assert update.metrics[name] == pytest.approx(wanted.metrics[name], rel=tolerance)
     assert probe == pytest.approx(expected, abs=100 * tolerance)
 
