@@ -57,9 +57,16 @@ def private_envs(config: Config) -> list[EnvConfig]:
 
 
 def launchers_view(config: Config) -> Config:
-    """With only the envs whose files are at hand and may be shared. It is not validated again."""
+    """With only the envs whose files are at hand and may be shared."""
     far = _only_of(config, lambda member: member.by_hand or keeps_apart(config, member.name))
-    return config.model_copy(update={"envs": [env for env in config.envs if env not in far]})
+    return with_envs(config, [env for env in config.envs if env not in far])
+
+
+def with_envs(config: Config, envs: list[EnvConfig]) -> Config:
+    """There may be none. The members lose their lists, which might name the others."""
+    members = [m.model_copy(update={"envs": None}) for m in config.islands.members] if config.islands else []
+    islands = config.islands and config.islands.model_copy(update={"members": members})
+    return config.model_copy(update={"envs": envs, "islands": islands})
 
 
 def require_nothing_private(config: Config) -> None:

@@ -8,7 +8,7 @@ from statistics import median
 import torch
 from pydantic import BaseModel
 
-from skerry.config.members import launchers_view
+from skerry.config.members import launchers_view, with_envs
 from skerry.config.schema import Config
 from skerry.envs.train_env import TrainEnv
 from skerry.envs.trial import Trial
@@ -77,7 +77,7 @@ def check_config(config: Config) -> CheckReport:
 
 
 def _with_data_at_hand(config: Config) -> Config:
-    """Another site's files need not be here. Without any env's, the config is checked without data."""
+    """Another site's files need not be here."""
     shared = launchers_view(config).envs
     envs = [
         env for env in config.envs if env in shared or (isinstance(env.data, str) and Path(env.data).exists())
@@ -85,7 +85,7 @@ def _with_data_at_hand(config: Config) -> Config:
     for env in config.envs:
         if env not in envs:
             logger.warning("The env %s is not checked; at its site, add --set island=NAME.", env.name)
-    return config.model_copy(update={"envs": envs})
+    return with_envs(config, envs)
 
 
 def _report(env: TrainEnv) -> EnvReport:

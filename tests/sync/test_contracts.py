@@ -190,7 +190,10 @@ def test_each_island_has_its_own_seed_and_one_with_a_store_shares_no_text():
 
 
 def test_only_an_island_may_train_a_private_env_and_check_leaves_it_to_its_site(caplog):
-    settings = config("islands.members=[{name = 'west', store = 'far'}]", "envs.0.data=/elsewhere/tasks.csv")
+    settings = config(
+        "islands.members=[{name = 'west', store = 'far', envs = ['letters']}]",
+        "envs.0.data=/elsewhere/tasks.csv",
+    )
     with (
         pytest.raises(UserError, match="'letters' belongs to an island"),
         open_run(settings, None, None, print),
