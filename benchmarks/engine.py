@@ -129,9 +129,7 @@ def report(name, steps, options):
     """The first step is a warm-up. Returns the median step's seconds."""
     tokens = options.groups * options.group_size * options.max_tokens
     sampling, training = (median(step[index] for step in steps[1:]) for index in (0, 1))
-    print(
-        f"{name}: {tokens / sampling:,.0f} tokens/s sampled, {tokens / training:,.0f} completion tokens/s trained"
-    )
+    print(f"{name}: {tokens / sampling:,.0f} tokens/s sampled, {tokens / training:,.0f} trained")
     print(f"  a step: {sampling:.2f} s + {training:.2f} s")
     return median(step[0] + step[1] for step in steps[1:])
 

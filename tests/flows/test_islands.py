@@ -175,6 +175,7 @@ def test_in_decoupled_mode_one_island_leaves_and_another_joins(start):
         "optimizer.lr=1e-4",
         "steps=4",
     ]
+    common += ["max_policy_age=1"]
     options = [f"--set={setting}" for setting in [*common, "islands.members.west.by_hand=true"]]
     syncer, store = start(*options), IslandsStore("runs/tiny")
     west = start(*options, "--island=west", "--set=steps=9999")
@@ -207,6 +208,15 @@ def test_in_decoupled_mode_one_island_leaves_and_another_joins(start):
     )
     assert cli("export", status.run, "--output", "merged").stdout.startswith(f"Round {status.round}: ")
     assert Path("merged/model.safetensors").exists()
+
+
+def test_a_dense_island_on_vllm_samples_from_each_rounds_weights(vllm_executable, vllm_model):
+    vllm = f"islands.members.east.inference={{type = 'vllm', executable = '{vllm_executable}'}}"
+    settings = [f"model={vllm_model}", "islands={mode = 'dense', sync_every = 1, wire = 'bfloat16'}", vllm]
+    assert skerry.islands("config.toml", settings).round == 4
+    east, west = (read_status(own(name)) for name in ("east", "west"))
+    assert east.weights_sha256 == west.weights_sha256
+    assert [(r.policy_version, r.mismatch_kl < 1e-6) for r in east.steps] == [(n, True) for n in (1, 2, 3, 4)]
 
 
 def test_an_island_that_fails_ends_a_strict_run_and_its_error_stays_at_its_site(caplog, capsys):
