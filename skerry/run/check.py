@@ -54,6 +54,7 @@ def check_config(config: Config) -> CheckReport:
         spec = agreed_info(config, find_model(config.model, config.revision)).contracts.spec
         config = _with_data_at_hand(config)
     plan = Plan(config)
+    device = plan.device  # one that this machine lacks is an error, and not the warning below
     try:
         plan.require_backend()
     except UserError as error:  # a config is often checked on another machine than it runs on
@@ -67,10 +68,10 @@ def check_config(config: Config) -> CheckReport:
     return CheckReport(
         spec_sha256=spec.sha256,
         model=config.model,
-        device=str(plan.device),
+        device=str(device),
         dtype=resolved.dtype,
         inference=plan.inference.type,
-        memory=estimate(plan, plan.device, plan.dtype),
+        memory=estimate(plan, device, plan.dtype),
         gpu_memory=estimate(plan, torch.device("cuda"), torch.bfloat16),
         envs=[_report(env) for env in plan.envs.values()],
     )
