@@ -16,7 +16,7 @@ from skerry.services.service import Launcher
 from skerry.storage.locks import Superseded
 from skerry.store.islands_store import ISLANDS_TAG
 from skerry.store.resume import rewind
-from skerry.store.run_store import Attempt, RunStore
+from skerry.store.run_store import Attempt, RunStore, ending
 from skerry.sync.membership import open_membership
 
 logger = logging.getLogger(__name__)
@@ -70,9 +70,7 @@ def open_run(
                 on_dead_flow_run(previous.flow_run_id)
             yield run
         except BaseException as error:
-            attempt.state = "failed" if isinstance(error, Exception) else "stopped"
-            if isinstance(error, Exception):
-                attempt.error = str(error) if isinstance(error, UserError) else describe(error)
+            attempt.state, attempt.error = ending(error)
             run.runtime.cancel_episodes()
             if run.is_connected and run.is_worth_saving and not isinstance(error, TrainerLost | Superseded):
                 _save_last_step(run)

@@ -49,10 +49,11 @@ class CheckReport(BaseModel):
 
 
 def check_config(config: Config) -> CheckReport:
-    spec = algorithm_spec(config)
     if config.islands and not config.island:
         spec = agreed_info(config, find_model(config.model, config.revision)).contracts.spec
         config = _with_data_at_hand(config)
+    else:
+        spec = algorithm_spec(config)
     plan = Plan(config)
     device = plan.device  # one that this machine lacks is an error, and not the warning below
     try:

@@ -102,10 +102,7 @@ class RunStore:
         self._write(f"attempts/{attempt.number:06d}.json", attempt)
 
     def export(self, step: int, write: Callable[[Location], object]) -> None:
-        self._lock.require()
-        (self.root / "model.json").remove()
-        write(self.root / "model")
-        self._write("model.json", Exported(step=step))
+        replace_model(self.root, self._lock, step, write)
 
     def remove_weights(self) -> None:
         (self.root / "model.json").remove()
@@ -115,6 +112,22 @@ class RunStore:
     def _write(self, name: str, value: BaseModel) -> None:
         self._lock.require()
         write_model(self.root / name, value)
+
+
+def ending(error: BaseException) -> tuple[State, str | None]:
+    """The state and the message to record for a start that this has ended."""
+    if not isinstance(error, Exception):
+        return "stopped", None
+    return "failed", str(error) if isinstance(error, UserError) else describe(error)
+
+
+def replace_model(root: Location, lock: Lock, number: int, write: Callable[[Location], object]) -> None:
+    """`model.json` names the step or round of `model/`, and is absent while that is being written."""
+    lock.require()
+    (root / "model.json").remove()
+    write(root / "model")
+    lock.require()
+    write_model(root / "model.json", Exported(step=number))
 
 
 @contextmanager

@@ -11,15 +11,14 @@ import torch
 from skerry.config.canonical import ResolvedConfig
 from skerry.config.members import keeps_apart, launchers_view, member_config
 from skerry.config.schema import Config
-from skerry.errors import UserError, describe
+from skerry.errors import UserError
 from skerry.model.policy import load_module
 from skerry.model.source import ModelSource, find_model
-from skerry.storage.documents import write_model
 from skerry.storage.location import Location
 from skerry.storage.locks import Superseded
 from skerry.store.islands_store import IslandsStore
 from skerry.store.rounds import IslandsInfo, Push, Round, StartingModel, SyncerRecord
-from skerry.store.run_store import Exported
+from skerry.store.run_store import ending, replace_model
 from skerry.sync.contracts import contracts_of
 from skerry.sync.crew import Crew, StartIsland
 from skerry.sync.export import export_round
@@ -81,9 +80,7 @@ def open_islands(
         try:
             yield IslandsRun(config, model, store, crew)
         except BaseException as error:
-            record.state = "failed" if isinstance(error, Exception) else "stopped"
-            if isinstance(error, Exception):
-                record.error = str(error) if isinstance(error, UserError) else describe(error)
+            record.state, record.error = ending(error)
             if not isinstance(error, Superseded):  # else they are its successor's now
                 crew.stop()
             with suppress(OSError, Superseded):  # the first error is the one to report
@@ -154,13 +151,11 @@ class IslandsRun:
         return self.syncer.merge(self._due)
 
     def export(self) -> None:
-        round, root = self.syncer.round, self.store.root
+        round, store = self.syncer.round, self.store
         self.syncer.tidy()
-        if round.number and not self.store.model_uri(round.number):
-            self.store.lock.require()
-            (root / "model.json").remove()
-            export_round(self.store, round, False, root / "model", is_ours=True)
-            write_model(root / "model.json", Exported(step=round.number))
+        if round.number and not store.model_uri(round.number):
+            write = partial(export_round, store, round, False, is_ours=True)
+            replace_model(store.root, store.lock, round.number, write)
 
     def finish(self) -> None:
         """Islands that left before the last round come back to evaluate it: only they have the tasks."""

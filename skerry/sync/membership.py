@@ -12,6 +12,7 @@ from skerry.records import EvalRecord
 from skerry.storage.locks import Superseded
 from skerry.store.islands_store import IslandsStore, parse_push_id
 from skerry.store.rounds import GlobalEval, IslandsInfo, Member, SyncerRecord
+from skerry.store.run_store import ending
 from skerry.sync.contracts import contracts_of
 from skerry.sync.parts import trained_tensors
 
@@ -29,7 +30,7 @@ def open_membership(config: Config) -> Iterator["Membership"]:
         except BaseException as error:
             if not isinstance(error, TrainerLost | ConnectionError):  # after which it comes back
                 with suppress(OSError, Superseded):  # the first error is the one to report
-                    membership.report(state="failed" if isinstance(error, Exception) else "stopped")
+                    membership.report(state=ending(error)[0])
             raise
         membership.report(state="finished")
 

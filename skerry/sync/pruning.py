@@ -43,9 +43,7 @@ def prune(store: IslandsStore, info: IslandsInfo, newest: Round) -> None:
     ]
     old += [f for n, f in numbered(store.root / "broadcasts") if n <= min(kept_from, needs.broadcasts_after)]
     audited = {push.id for n in range(kept_from + 1, newest.number + 1) for push in store.round(n).pushes}
-    pushes = (
-        store.root / "pushes"
-    ).children()  # with those that were rejected, or that a killed island has left
+    pushes = (store.root / "pushes").children()  # with the rejected, and what a killed island has left
     old += [folder for folder in pushes if folder.name not in audited and is_settled(folder.name, newest)]
     store.lock.require()
     in_threads(Location.remove, old)
