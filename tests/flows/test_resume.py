@@ -18,8 +18,12 @@ pytestmark = pytest.mark.usefixtures("project", "prefect")
 
 # The real command, which signals itself just before its nth call of a function.
 SIGNAL_AT = """
-import os, pkgutil, sys, time
+import os, pkgutil, sys, threading
 from skerry.cli.main import main
+from skerry.hosts.host import Host
+
+told, interrupt = threading.Event(), Host.interrupt
+Host.interrupt = lambda host: (interrupt(host), told.set())
 
 number, place, nth = int(sys.argv.pop(1)), sys.argv.pop(1), int(sys.argv.pop(1))
 owner, name = pkgutil.resolve_name(place.rpartition(".")[0]), place.rpartition(".")[2]
@@ -29,7 +33,7 @@ def signalling(*args, **kwargs):
     calls.append(None)
     if len(calls) == nth:
         os.kill(os.getpid(), number)
-        time.sleep(0.5)
+        told.wait(10)  # until the main thread has acted on it
     return real(*args, **kwargs)
 
 setattr(owner, name, signalling)
