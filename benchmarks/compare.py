@@ -3,41 +3,18 @@
 import argparse
 import json
 import os
+import re
 import subprocess
 import sys
 import tempfile
 import time
+import tomllib
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 from statistics import median
 
-HERE = Path(__file__).resolve().parent
-RECIPES = HERE.parent / "configs"
-MAX_TOKENS = {"prompt-heavy": 32, "decode-heavy": 128}
-WORKLOADS = ["quickstart", *MAX_TOKENS]
-STEP_WORKLOAD = """
-name = "quickstart"
-model = "HuggingFaceTB/SmolLM2-135M-Instruct"
-steps = {steps}
-groups_per_step = 4
-group_size = 8
-sampling = {{ max_tokens = {max_tokens} }}
-optimizer = {{ lr = 1e-6 }}
-
-[[envs]]
-name = "gsm8k"
-data = "{data}"
-prompt_column = "question"
-shuffle = false
-rewards = ["{here}/digits.py:digit_share"]
-"""
-
-
-def config_text(workload, options):
-    if workload == "quickstart":
-        return (RECIPES / "quickstart.toml").read_text().replace('"data/', f'"{RECIPES}/data/')
-    data = options.gsm8k.resolve()
-    return STEP_WORKLOAD.format(steps=options.steps, max_tokens=MAX_TOKENS[workload], data=data, here=HERE)
+from workloads import HERE, WORKLOADS, quickstart_config
 
 
 def measure(config, command, read_result):
@@ -80,39 +57,66 @@ def run_trl(config, micro_batch):
     return measure(config, command, lambda at: Path(at, "result.json").read_text())
 
 
-def compare(workload, options):
-    config = config_text(workload, options)
-    runs = {"skerry": []} | {f"TRL, micro-batch {size}": [] for size in options.trl_micro_batch}
-    for _ in range(options.repeats):
-        runs["skerry"].append(run_skerry(config))
-        for size in options.trl_micro_batch:
-            runs[f"TRL, micro-batch {size}"].append(run_trl(config, size))
-    medians = {name: {key: median(run[key] for run in rs) for key in rs[0]} for name, rs in runs.items()}
-    print(f"\n{workload:22}" + "".join(f"{key:>11}" for key in medians["skerry"]))
-    for name, figures in medians.items():
-        print(f"{name:22}" + "".join(f"{value:11.2f}" for value in figures.values()))
-    key = "command s" if workload == "quickstart" else "step s"
-    ours = medians.pop("skerry")
-    best = min(medians.values(), key=lambda figures: figures[key])
-    memory = ours["peak GB"] / best["peak GB"]
-    print(f"{best[key] / ours[key]:.2f} times as fast by {key}, in {memory:.0%} of the memory", flush=True)
+def best_micro_batch(config, sizes):
+    """The one with which TRL's first step is fastest."""
+    settings = tomllib.loads(config)
+    sizes = {min(size, settings["groups_per_step"] * settings["group_size"]) for size in sizes}
+    if len(sizes) == 1:
+        return sizes.pop()
+    trial = re.sub(r"(?m)^eval_data = .*", "", re.sub(r"(?m)^steps = .*", "steps = 1", config))
+    seconds = {size: round(run_trl(trial, size)["step s"], 1) for size in sorted(sizes)}
+    print(f"TRL's first step by micro-batch: {seconds}")
+    return min(seconds, key=seconds.get)
+
+
+def show(name, figures):
+    print(f"{name:18}" + "  ".join(f"{key} {value:.5g}" for key, value in figures.items()), flush=True)
+
+
+def compare(config, key, options):
+    runners = {"skerry": run_skerry}
+    if options.trl_micro_batch:
+        size = best_micro_batch(config, options.trl_micro_batch)
+        runners[f"TRL at {size}"] = partial(run_trl, micro_batch=size)
+    runs = {name: [] for name in runners}
+    for seed in range(options.repeats):
+        for name, run in runners.items():
+            runs[name].append(run(f"seed = {seed}\n{config}"))
+            show(f"{name}, seed {seed}", runs[name][-1])
+    medians = [{column: median(run[column] for run in rs) for column in rs[0]} for rs in runs.values()]
+    for name, figures in zip(runs, medians, strict=True):
+        show(name, figures)
+    if options.trl_micro_batch:
+        ours, theirs = medians
+        memory = ours["peak GB"] / theirs["peak GB"]
+        print(f"{theirs[key] / ours[key]:.2f} times as fast by {key}, in {memory:.0%} of the memory")
 
 
 def main():
+    names = ["quickstart", *WORKLOADS]
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=WORKLOADS)
-    parser.add_argument("--gsm8k", type=Path, help="GSM8K's train.jsonl, for the two step workloads")
-    parser.add_argument("--steps", type=int, default=3, help="steps in a run of a step workload")
-    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--workloads", nargs="+", choices=names, default=names)
+    parser.add_argument("--gsm8k", type=Path, help="GSM8K's train.jsonl, for all but the quickstart")
+    parser.add_argument("--steps", type=int, default=3, help="steps in a run, but for the quickstart")
+    parser.add_argument("--repeats", type=int, default=3, help="runs, each with a seed of its own")
     parser.add_argument(
-        "--trl-micro-batch", type=int, nargs="+", default=[8, 16, 32], help="the best one counts"
+        "--trl-micro-batch",
+        type=int,
+        nargs="*",
+        default=[8, 16, 32],
+        help="the best of these counts; with none, skerry runs alone",
     )
     options = parser.parse_args()
     if not options.gsm8k and options.workloads != ["quickstart"]:
         parser.error("the step workloads need --gsm8k")
     print(", ".join(f"{name} {version(name)}" for name in ["torch", "transformers", "trl"]))
-    for workload in options.workloads:
-        compare(workload, options)
+    for name in options.workloads:
+        print(f"\n{name}", flush=True)
+        if name == "quickstart":
+            compare(quickstart_config(), "command s", options)
+            continue
+        with tempfile.TemporaryDirectory() as folder:
+            compare(WORKLOADS[name].config(options.gsm8k, options.steps, folder), "step s", options)
 
 
 if __name__ == "__main__":

@@ -10,8 +10,8 @@ from pathlib import Path
 from statistics import median
 from uuid import uuid4
 
-from compare import config_text
 from prefect.deployments import run_deployment
+from workloads import WORKLOADS
 
 import skerry
 from skerry.config.load import load_config
@@ -40,7 +40,9 @@ def main():
     parser.add_argument("--gsm8k", type=Path, required=True, help="GSM8K's train.jsonl")
     parser.add_argument("--steps", type=int, default=5)
     options = parser.parse_args()
-    config = tomllib.loads(config_text("prompt-heavy", options)) | {"inference": {"type": "local"}}
+    scratch = tempfile.TemporaryDirectory()
+    text = WORKLOADS["prompt-heavy"].config(options.gsm8k, options.steps, scratch.name)
+    config = tomllib.loads(text) | {"inference": {"type": "local"}}
     seconds = []
     for run in (embedded, on_pools):
         steps = run(config).steps

@@ -8,7 +8,7 @@ import tomllib
 from pathlib import Path
 from statistics import median
 
-from compare import config_text
+from workloads import WORKLOADS
 
 import skerry
 
@@ -22,7 +22,9 @@ def main():
     os.environ["OMP_NUM_THREADS"] = "1"
     ours, theirs, *_ = sorted(os.sched_getaffinity(0))
     os.sched_setaffinity(0, {ours})
-    config, seconds = tomllib.loads(config_text("prompt-heavy", options)), []
+    scratch = tempfile.TemporaryDirectory()
+    text = WORKLOADS["prompt-heavy"].config(options.gsm8k, options.steps, scratch.name)
+    config, seconds = tomllib.loads(text), []
     for age in (0, 1):
         with tempfile.TemporaryDirectory() as store:
             pinned = Path(store, "vllm")

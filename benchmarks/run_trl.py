@@ -14,6 +14,7 @@ from statistics import fmean
 import torch
 from datasets import Dataset
 from digits import digit_share
+from peft import LoraConfig
 from transformers import AutoModelForCausalLM, AutoTokenizer, TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
 
@@ -53,14 +54,18 @@ def main(config_file, micro_batch, result_file):
     model = AutoModelForCausalLM.from_pretrained(config["model"], dtype=torch.float32)
     tokenizer = AutoTokenizer.from_pretrained(config["model"], padding_side="left")
     clock = Clock()
+    rank = config.get("lora", {}).get("rank")
     trainer = GRPOTrainer(
         model,
         reward_funcs=reward,
         processing_class=tokenizer,
         train_dataset=Dataset.from_list(read_rows(env["data"], column)),
         callbacks=[clock],
+        peft_config=rank
+        and LoraConfig(task_type="CAUSAL_LM", r=rank, lora_alpha=2 * rank, target_modules="all-linear"),
         args=GRPOConfig(
             output_dir="trl",
+            seed=config["seed"],
             use_cpu=True,
             bf16=False,
             gradient_checkpointing=False,
