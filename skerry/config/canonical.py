@@ -14,7 +14,8 @@ from skerry.config.schema import Config, EnvConfig, RewardConfig
 _INCIDENTAL: dict[type[BaseModel], set[str]] = {
     Config: {
         *("name", "store", "cache", "steps", "reward_workers"),
-        *("trainer", "inference", "checkpoint", "eval", "mlflow", "placement", "sweep", "islands", "island"),
+        *("trainer", "inference", "checkpoint", "eval", "placement", "sweep", "islands", "island"),
+        *("mlflow", "wandb", "prime"),
     },
     EnvConfig: {"eval_data", "timeout_seconds", "max_concurrent", "isolate"},
     SecRLEnvConfig: {"url", "key_env", "key_file", "capacity_seconds", "close_seconds"},

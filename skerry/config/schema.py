@@ -18,6 +18,7 @@ from skerry.config.environments import SecRLEnvConfig
 from skerry.config.inference import FrozenConfig, InferenceConfig, VllmConfig
 from skerry.config.islands import IslandsConfig
 from skerry.config.learning import CriticConfig, IpoConfig, LossConfig, SaoConfig
+from skerry.config.monitors import MlflowConfig, PrimeConfig, WandbConfig
 from skerry.config.placement import PlacementConfig
 from skerry.config.section import Section
 from skerry.config.sources import HubData
@@ -47,50 +48,67 @@ class SamplingConfig(Section):
     """Sampler and trainer use the one distribution that these settings define."""
 
     max_tokens: PositiveInt
+    """The longest completion, in tokens."""
     temperature: PositiveFloat = 1.0
+    """Divides the logits, for sampler and trainer alike."""
     top_k: NonNegativeInt = 0
+    """Sample only from this many of the likeliest tokens. 0 is off."""
     top_p: TopP = 1.0
+    """Sample only from the likeliest tokens that hold this much probability. 1 is off."""
     source: FrozenConfig | None = None
     """A frozen model that samples in the policy's place."""
 
 
 class OptimizerConfig(Section):
     lr: NonNegativeFloat = 1e-6
+    """AdamW's learning rate. 1e-5 by default with LoRA."""
     betas: tuple[Beta, Beta] = (0.9, 0.999)
+    """The decay rates of AdamW's two moments."""
     eps: PositiveFloat = 1e-8
+    """Added to AdamW's denominator."""
     weight_decay: NonNegativeFloat = 0.01
+    """AdamW's decoupled weight decay."""
     clip: PositiveFloat = 1.0
     """The largest gradient norm."""
     schedule: Literal["constant", "linear", "cosine"] = "constant"
+    """`linear` and `cosine` let the rate fall to 0 over `steps`."""
     warmup_steps: NonNegativeInt = 0
+    """Steps over which the rate rises to `lr`."""
 
 
 class LoraConfig(Section):
     rank: PositiveInt = 16
+    """The rank of each adapter."""
     alpha: PositiveFloat | None = None
-    """Twice the rank by default."""
+    """An adapter's output is scaled by alpha / rank. Twice the rank by default."""
     target_modules: Annotated[list[str], Field(min_length=1)] | None = None
-    """All linear layers but the output's by default."""
+    """The layers that get an adapter. All linear layers but the output's by default."""
 
 
 class CheckpointConfig(Section):
     every_minutes: PositiveFloat = 10
+    """The time between two checkpoints."""
     every_steps: PositiveInt | None = None
-    """Replaces `every_minutes`."""
+    """The steps between two checkpoints. Replaces `every_minutes`."""
     keep: PositiveInt = 2
     """The newest checkpoints to keep. The best by evaluation is kept as well."""
 
 
 class EvalConfig(Section):
     every_steps: PositiveInt | None = None
+    """Evaluate this often, besides before the first step and after the last."""
     samples: PositiveInt = 1
-    """For each task."""
+    """Completions for each held-out task. Above 1 needs a temperature."""
     pass_reward: float = 1.0
     """The reward from which a sample counts as correct in pass@k."""
     temperature: NonNegativeFloat = 0.0
+    """0 is greedy."""
     top_k: NonNegativeInt = 0
+    """As `sampling.top_k`, for evaluation."""
     top_p: TopP = 1.0
+    """As `sampling.top_p`, for evaluation."""
     max_tokens: PositiveInt | None = None
+    """The longest completion. By default as in training."""
 
     @model_validator(mode="after")
     def _check_samples_differ(self) -> Self:
@@ -99,47 +117,59 @@ class EvalConfig(Section):
         return self
 
 
-class MlflowConfig(Section):
-    enabled: bool = True
-    experiment: str = "skerry"
-    tags: dict[str, str] = {}
-    samples: NonNegativeInt = 16
-    """Episodes in the table of each step and evaluation."""
-
-
 class Config(Section):
     name: Name
+    """The run lives at `STORE/NAME`. By default the config file's name."""
     model: Annotated[str, Field(min_length=1)]
-    """A hub id, a folder, or one on S3."""
+    """A hub id, a folder or `s3://...`. Models that need remote code are refused."""
     revision: str | None = None
+    """A branch, tag or commit of a hub model. By default its main branch."""
     store: Annotated[str, Field(min_length=1)] = "runs"
+    """The folder or `s3://...` that holds runs."""
     cache: Annotated[str, Field(min_length=1)] | None = None
     """For model output that runs share. By default `.cache` in a store on S3, and else in SKERRY_HOME."""
     steps: PositiveInt
+    """Optimizer steps."""
     groups_per_step: PositiveInt = 32
+    """Tasks a step."""
     group_size: PositiveInt = 8
+    """Episodes a task. 1 by default with `sao`."""
     seed: int = 0
+    """Decides the order of tasks and every sampled token."""
     max_policy_age: NonNegativeInt = 0
     """How many versions old a trained rollout may be. From 1, sampling runs on while the trainer steps."""
     refill: bool = False
     """Draw new tasks in place of the groups that a filter skips."""
     refill_slots: NonNegativeInt | None = None
-    """New draws a step."""
+    """The most new draws a step. By default three times `groups_per_step`."""
     retry_slots: NonNegativeInt = 1
     """Times a step that a filter may ask for the same task again."""
     reward_workers: NonNegativeInt | None = None
-    """Processes for an env's rewards. 0 runs them in process, with no time limit."""
+    """Processes for an env's rewards; by default the cores, 2 to 8. 0 is in process, with no time limit."""
     sampling: SamplingConfig
+    """How completions are sampled in training."""
     optimizer: OptimizerConfig = OptimizerConfig()
+    """AdamW and its schedule."""
     loss: LossConfig = IpoConfig()
+    """The loss on the policy's own tokens. `sao` by default if all envs use that algorithm."""
     lora: LoraConfig | None = None
+    """Train low-rank adapters in place of all weights."""
     trainer: TrainerConfig = TrainerConfig()
+    """Where and in what precision the trainer computes."""
     inference: InferenceConfig | None = None
-    """vLLM where there is a GPU and a `vllm` command, else the local engine."""
+    """The sampler. By default vLLM where there is a GPU and a `vllm` command, else the local engine."""
     checkpoint: CheckpointConfig = CheckpointConfig()
+    """When checkpoints are saved, and how many are kept."""
     eval: EvalConfig = EvalConfig()
+    """How the held-out tasks are sampled and scored."""
     mlflow: MlflowConfig = MlflowConfig()
+    """What goes to MLflow."""
+    wandb: WandbConfig | None = None
+    """Also report to Weights & Biases. Needs the extra `wandb`, and `WANDB_API_KEY`."""
+    prime: PrimeConfig | None = None
+    """Also report to Prime Intellect's platform. Needs the extra `prime`, and `PRIME_API_KEY`."""
     placement: PlacementConfig = PlacementConfig()
+    """Whether trainer and sampler run in this process or on work pools."""
     sweep: SweepConfig | None = None
     """What `skerry sweep` searches. The other commands leave it aside."""
     islands: IslandsConfig | None = None
@@ -147,6 +177,7 @@ class Config(Section):
     island: Name | None = None
     """Train as this member of `islands`."""
     envs: list[EnvConfig] = Field(min_length=1)
+    """The sets of tasks to train on, each with its rewards and algorithm."""
 
     @model_validator(mode="before")
     @classmethod
