@@ -1,18 +1,39 @@
 """Showing text that users and models wrote without letting it steer the terminal."""
 
 import logging
+import os
 import re
+import shlex
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from urllib.parse import urlsplit
 
-_CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+# C0 and C1 controls, all bidi controls, Unicode's own line breaks, and lone surrogates.
+_CONTROL = re.compile(
+    "[\x00-\x08\x0b-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069\ud800-\udfff]"
+)
 
 
 def printable(text: str) -> str:
     """`text` with control characters, other than tabs and line feeds, spelt out."""
     return _CONTROL.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
+
+
+def one_line(text: str) -> str:
+    """For a name or a message in a line of ours, where a line feed could forge the next."""
+    return printable(text).replace("\n", r"\n").replace("\t", r"\t")
+
+
+def command_line(*words: object) -> str:
+    """A command that a shell, when it is pasted, splits into exactly these words."""
+
+    def quote(word: str) -> str:
+        if one_line(word) == word:
+            return shlex.quote(word)
+        return "$'" + repr(b'"' + os.fsencode(word))[3:]  # a repr with a " in it is in single quotes
+
+    return " ".join(quote(str(word)) for word in words)
 
 
 def without_credentials(url: str) -> str:
@@ -24,10 +45,15 @@ def show(text: str = "") -> None:
     print(printable(text), flush=True)
 
 
+def show_problem(kind: str, text: str) -> None:
+    """On standard error. Further lines are indented, so that none passes for a message of its own."""
+    # sys.stderr is looked up each time, as the progress bar swaps it to print above itself.
+    print(printable(f"{kind}: {text}").replace("\n", "\n  "), file=sys.stderr, flush=True)
+
+
 class _WarningPrinter(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        # sys.stderr is looked up each time, as the progress bar swaps it to print above itself.
-        print(printable(f"warning: {record.getMessage()}"), file=sys.stderr, flush=True)
+        show_problem("warning", record.getMessage())
 
 
 @contextmanager
