@@ -1,6 +1,8 @@
 """A file or folder, local or on S3. A write leaves the old state or the new one, even if it is killed."""
 
+import errno
 import os
+import re
 import shutil
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
@@ -19,7 +21,9 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 _S3 = "s3://"
-_BLOCK_BYTES = 2**25
+_REMOTE_BLOCK_BYTES = 2**25
+_LOCAL_BLOCK_BYTES = 2**18  # which stay in the processor's cache until they are hashed
+_ABSENT = (errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG, errno.ELOOP)
 
 
 def in_threads(function: Callable[[T], R], items: Iterable[T]) -> list[R]:
@@ -35,7 +39,8 @@ class Location:
         self.is_remote = text.startswith(_S3)
         if "://" in text and not (self.is_remote and text.strip("/") != "s3:"):
             raise UserError(f"{text} is neither a folder nor s3://BUCKET/PREFIX")
-        self._text = text.rstrip("/") if self.is_remote else str(Path(text).expanduser().absolute())
+        text = os.path.expanduser(text)  # noqa: PTH111 (pathlib's raises for a ~name that is no user's)
+        self._text = text.rstrip("/") if self.is_remote else str(Path(text).absolute())
 
     def __str__(self) -> str:
         return self._text
@@ -60,7 +65,11 @@ class Location:
         return Location(self._text.rpartition("/")[0] or "/")
 
     def exists(self) -> bool:
-        return bool(self._call("exists"))
+        if self.is_remote:
+            return bool(self._call("exists"))
+        with _unless_absent(), suppress(PermissionError):  # fsspec says no after any error
+            return bool(Path(self).stat())
+        return False
 
     def children(self) -> list["Location"]:
         with suppress(FileNotFoundError, NotADirectoryError):
@@ -71,6 +80,8 @@ class Location:
 
     def files(self) -> dict[str, dict[str, Any]]:
         """Every file below it by its relative name, with its `size` and, on S3, its `ETag`."""
+        if not self.is_remote:
+            return dict(sorted(_files_below(Path(self))))
         with suppress(FileNotFoundError):
             prefix = self._prefix
             found = sorted(self._call("find", detail=True).items())
@@ -84,14 +95,19 @@ class Location:
         return int(self._call("size")) if self.is_remote else Path(self).stat().st_size  # of a link's target
 
     def blocks(self) -> Iterator[bytes]:
-        for start in range(0, self.size(), _BLOCK_BYTES):
-            yield self.read_bytes(start, start + _BLOCK_BYTES)
+        if self.is_remote:
+            for start in range(0, self.size(), _REMOTE_BLOCK_BYTES):
+                yield self.read_bytes(start, start + _REMOTE_BLOCK_BYTES)
+            return
+        with Path(self).open("rb") as file:
+            while block := file.read(_LOCAL_BLOCK_BYTES):
+                yield block
 
-    def write_bytes(self, content: bytes) -> None:
+    def write_bytes(self, content: bytes, durable: bool = True) -> None:
         if self.is_remote:
             self._call("pipe_file", content)
         else:
-            self._land(lambda partial: partial.write_bytes(content))
+            self._land(lambda partial: partial.write_bytes(content), durable)
 
     def create(self, content: bytes) -> None:
         """Of two creators on S3, one gets FileExistsError."""
@@ -102,9 +118,9 @@ class Location:
         if not target.is_remote:
             target._land(lambda partial: self._call("get_file", str(partial)), durable)
         elif self.is_remote:
-            self._call("cp_file", str(target))
+            self._call("cp_file", str(target), block=s3.part_bytes(self.size()))
         else:
-            s3.call(str(target), "put_file", self._text, str(target))
+            s3.call(str(target), "put_file", self._text, str(target), chunksize=s3.part_bytes(self.size()))
 
     def remove(self) -> None:
         if self.is_remote:
@@ -122,7 +138,8 @@ class Location:
         """
         if self.is_remote:
             with tempfile.TemporaryDirectory(prefix="skerry-") as scratch:
-                yield Path(scratch)
+                with _naming(scratch):
+                    yield Path(scratch)
                 if is_ours:
                     self.remove()
                 elif self.children():
@@ -133,8 +150,9 @@ class Location:
         partial.remove()
         Path(partial).mkdir(parents=True)
         try:
-            yield Path(partial)
-            in_threads(_sync, [*Path(partial).iterdir(), partial])
+            with _naming(self):
+                yield Path(partial)
+                in_threads(_sync, [*Path(partial).iterdir(), partial])
             if is_ours:
                 self.remove()
             Path(partial).rename(self)
@@ -164,9 +182,10 @@ class Location:
         Path(self.parent).mkdir(parents=True, exist_ok=True)
         partial = Path(self.parent, f".{self.name}.{uuid4().hex[:8]}.partial")
         try:
-            write(partial)
-            if durable:
-                _sync(partial)
+            with _naming(self):
+                write(partial)
+                if durable:
+                    _sync(partial)
             partial.replace(self)
         finally:
             partial.unlink(missing_ok=True)
@@ -182,6 +201,42 @@ class Location:
     def _prefix(self) -> str:
         """Of the names that fsspec lists below it."""
         return self._text.removeprefix(_S3).rstrip("/") + "/"
+
+
+@contextmanager
+def _unless_absent() -> Iterator[None]:
+    """Any other error says nothing about what is there, and to take it for absence would lose that."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in _ABSENT:
+            raise
+
+
+def _files_below(folder: Path, prefix: str = "") -> Iterator[tuple[str, dict[str, Any]]]:
+    """fsspec's walk leaves out a folder that it fails to list."""
+    with _unless_absent(), os.scandir(folder) as entries:
+        for entry in entries:
+            with _unless_absent():
+                if entry.is_dir(follow_symlinks=False):
+                    yield from _files_below(Path(entry), f"{prefix}{entry.name}/")
+                elif entry.is_file():
+                    yield prefix + entry.name, {"size": entry.stat().st_size}
+
+
+@contextmanager
+def _naming(place: object) -> Iterator[None]:
+    """A failed write names no file, and safetensors and tokenizers do not raise it as an OSError."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno and error.filename is None:
+            error.filename = str(place)
+        raise
+    except Exception as error:
+        if isinstance(error, UserError) or not (found := re.search(r"\(os error (\d+)\)", str(error))):
+            raise
+        raise OSError(int(found[1]), os.strerror(int(found[1])), str(place)) from error
 
 
 def _sync(path: os.PathLike[str]) -> None:

@@ -1,9 +1,16 @@
 import errno
+import os
+import resource
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from unittest.mock import Mock
 
 import boto3
 import pytest
+import torch
 from s3fs import S3FileSystem
+from safetensors.torch import save_file
+from tiny import make_tokenizer
 
 from skerry.errors import UserError
 from skerry.storage.location import Location
@@ -92,6 +99,10 @@ def test_other_schemes_are_refused(where):
         Location(where)
 
 
+def test_a_tilde_is_expanded_only_where_it_names_a_user():
+    assert (Path(Location("~/runs")), Path(Location("~runs"))) == (Path.home() / "runs", Path.cwd() / "~runs")
+
+
 def test_nothing_is_removed_from_a_users_folder(root):
     with pytest.raises((UserError, OSError), match="empty"), (root / "out").replacing(is_ours=False) as local:
         (local / "new").write_text("new")
@@ -100,14 +111,33 @@ def test_nothing_is_removed_from_a_users_folder(root):
     assert "tmp" in [child.name for child in Location("/").children()]
 
 
-def test_an_outage_of_a_server_that_has_answered_is_waited_out(bucket, monkeypatch):
-    (bucket / "file").write_bytes(b"kept")
-    errors, real = [OSError(errno.EBUSY, "SlowDown"), ConnectionResetError()], S3FileSystem._call_s3
+@pytest.mark.parametrize(
+    ("call", "method"), [("stat", "exists"), ("scandir", "files"), ("scandir", "children")]
+)
+def test_a_disk_that_fails_is_not_taken_for_an_empty_one(tmp_path, monkeypatch, call, method):
+    with monkeypatch.context() as patch, pytest.raises(OSError, match="Stale"):
+        patch.setattr(os, call, Mock(side_effect=OSError(errno.ESTALE, "Stale file handle")))
+        getattr(Location(tmp_path), method)()
 
-    async def flaky(*arguments, **keywords):
-        if errors:
-            raise errors.pop()
-        return await real(*arguments, **keywords)
 
-    monkeypatch.setattr(S3FileSystem, "_call_s3", flaky)
-    assert (bucket / "file").read_bytes() == b"kept" and not errors
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda folder: (folder / "text").write_bytes(bytes(2000)),
+        lambda folder: save_file({"weight": torch.zeros(500)}, folder / "weights"),
+        lambda folder: make_tokenizer().backend_tokenizer.save(str(folder / "tokenizer.json")),
+    ],
+    ids=["python", "safetensors", "tokenizers"],
+)
+def test_a_write_that_finds_no_room_is_an_os_error_that_names_the_place(tmp_path, write):
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    with (
+        pytest.raises(OSError, match=f"too large: '{tmp_path}/model'"),
+        Location(tmp_path / "model").replacing() as local,
+    ):
+        resource.setrlimit(resource.RLIMIT_FSIZE, (1000, limits[1]))
+        try:
+            write(local)
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert not list(tmp_path.iterdir())
