@@ -7,7 +7,7 @@ from contextlib import suppress
 from pydantic import BaseModel
 
 from skerry.errors import Damaged, UserError
-from skerry.storage.checksums import Files, describe_files
+from skerry.storage.checksums import FileEntry, Files, describe_files
 from skerry.storage.documents import numbered, read_model, write_model
 from skerry.storage.location import Location
 
@@ -37,6 +37,17 @@ class Checkpoints:
     def manifest(self, step: int) -> Manifest | None:
         return read_model(self.folder(step) / _MANIFEST, Manifest)
 
+    def weights_sha256(self) -> str | None:
+        """Of the newest checkpoint, as its manifest has it."""
+        for step in self.steps()[-1:]:
+            with suppress(Damaged):
+                if (manifest := self.manifest(step)) is None:  # a live run has just pruned it
+                    return None
+                if entry := manifest.files.get("weights.safetensors"):
+                    return entry.sha256
+            logger.warning("%s is damaged.", self.folder(step) / _MANIFEST)
+        return None
+
     def save(self, step: int, policy_version: int, write: Callable[[Location], Files]) -> None:
         """`write` fills the folder, perhaps from another machine, and says with what."""
         folder = self.folder(step)
@@ -62,21 +73,28 @@ class Checkpoints:
         folder, manifest = self.folder(step), self.manifest(step)
         if manifest is None:
             raise UserError(f"there is no checkpoint {folder}; the steps kept are {self.steps() or 'none'}")
+        if manifest.step != step:
+            raise Damaged(f"checkpoint {folder} is damaged: {_MANIFEST} is that of step {manifest.step}")
         found = describe_files(folder)
         for name, entry in manifest.files.items():
             if found.get(name) != entry:
-                raise Damaged(f"checkpoint {folder} is damaged: {name} does not match its checksum")
+                raise Damaged(f"checkpoint {folder} is damaged: {name} {_fault(found.get(name), entry)}")
         return manifest
 
     def newest_intact(self) -> Manifest | None:
         """Having only damaged checkpoints is an error, since starting over would discard them."""
         steps = self.steps()
-        for step in reversed(steps):
+        for step, folder in reversed(numbered(self._root)):
+            if step not in steps:
+                logger.warning("checkpoint %s has no %s, so it does not count.", folder, _MANIFEST)
+                continue
             try:
                 return self.verified(step)
             except Damaged as error:
                 if step == steps[0]:
-                    raise UserError(f"{error}, and there is no earlier one") from error
+                    raise UserError(
+                        f"{error}, and there is no earlier one. Restore it, or choose another name."
+                    ) from error
                 logger.warning("%s. Trying the one before.", error)
         return None
 
@@ -90,3 +108,11 @@ class Checkpoints:
         self._require_writer()
         (folder / _MANIFEST).remove()
         folder.remove()
+
+
+def _fault(found: FileEntry | None, written: FileEntry) -> str:
+    if found is None:
+        return "is missing"
+    if found.size != written.size:
+        return f"has {found.size} bytes instead of {written.size}"
+    return "does not match its checksum"

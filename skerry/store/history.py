@@ -8,6 +8,7 @@ import pyarrow.parquet as pq
 from pydantic import RootModel
 
 from skerry.episodes import Group
+from skerry.errors import Damaged, describe
 from skerry.records import EvalRecord, StepRecord
 from skerry.storage.documents import numbered, read_model, write_model
 from skerry.storage.location import Location, in_threads
@@ -34,13 +35,14 @@ class History:
         self._compacted, self._require_writer = root / "metrics.parquet", require_writer
         self._steps, self._rollouts, self._evals = root / "steps", root / "rollouts", root / "evals"
 
-    def steps(self) -> list[StepRecord]:
+    def steps(self, with_metrics: bool = True) -> list[StepRecord]:
+        """The `metrics` of a long run take most of the time to read."""
         # Loose files first: one that a live run compacts meanwhile is then found in the compacted file.
         loose = in_threads(lambda entry: read_model(entry[1], StepRecord), numbered(self._steps))
-        rows = _read_table(self._compacted) if self._compacted.exists() else []
-        records = {
-            record.step: record for record in [*map(StepRecord.model_validate, rows), *loose] if record
-        }
+        left_out = None if with_metrics else "metrics"
+        rows = _read_table(self._compacted, left_out) if self._compacted.exists() else []
+        compacted = [StepRecord.model_validate({"metrics": {}} | row) for row in rows]
+        records = {record.step: record for record in [*compacted, *loose] if record}
         return [records[step] for step in sorted(records)]
 
     def evals(self) -> list[EvalRecord]:
@@ -48,11 +50,12 @@ class History:
         found = in_threads(lambda file: read_model(file, _Evaluation), files)
         return [record for evaluation in found if evaluation for record in evaluation.root]
 
-    def rollouts(self, step: int) -> list[dict[str, Any]]:
-        return _read_table(self._rollouts / f"{step:06d}.parquet")
+    def rollouts(self, step: int, tokens: bool = True) -> list[dict[str, Any]]:
+        """`tokens` are the column `samples`, which takes most of the time to read."""
+        return _read_table(self._rollouts / f"{step:06d}.parquet", None if tokens else "samples")
 
-    def eval_rollouts(self, step: int) -> list[dict[str, Any]]:
-        return _read_table(self._evals / f"{step:06d}.parquet")
+    def eval_rollouts(self, step: int, tokens: bool = True) -> list[dict[str, Any]]:
+        return _read_table(self._evals / f"{step:06d}.parquet", None if tokens else "samples")
 
     def write_rollouts(self, step: int, groups: Sequence[Group]) -> None:
         self._write_table(self._rollouts / f"{step:06d}.parquet", episode_rows(step, groups), EPISODES)
@@ -74,11 +77,18 @@ class History:
 
     def _write_table(self, file: Location, rows: list[dict[str, Any]], schema: pa.Schema) -> None:
         buffer = pa.BufferOutputStream()
-        pq.write_table(pa.Table.from_pylist(rows, schema), buffer, compression="zstd")
+        pq.write_table(
+            pa.Table.from_pylist(rows, schema), buffer, compression="zstd", write_page_checksum=True
+        )
         self._require_writer()
         file.write_bytes(buffer.getvalue().to_pybytes())
 
 
-def _read_table(file: Location) -> list[dict[str, Any]]:
-    with pq.ParquetFile(pa.BufferReader(file.read_bytes())) as table:
-        return table.read(use_threads=False).to_pylist(maps_as_pydicts="strict")
+def _read_table(file: Location, left_out: str | None) -> list[dict[str, Any]]:
+    content = pa.BufferReader(file.read_bytes())
+    try:
+        with pq.ParquetFile(content, page_checksum_verification=True) as table:
+            columns = [name for name in table.schema_arrow.names if name != left_out]
+            return table.read(columns, use_threads=False).to_pylist(maps_as_pydicts="strict")
+    except (pa.ArrowException, OSError, ValueError) as error:
+        raise Damaged(f"{file} is damaged ({describe(error)}); delete it to go on without it") from error

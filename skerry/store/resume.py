@@ -4,6 +4,7 @@ from skerry.config.canonical import ResolvedConfig
 from skerry.errors import UserError
 from skerry.store.checkpoints import Manifest
 from skerry.store.run_store import Origin, RunInfo, RunStore
+from skerry.terminal import command_line
 
 
 def rewind(store: RunStore, resolved: ResolvedConfig, fork: str | None) -> Manifest | None:
@@ -22,7 +23,7 @@ def rewind(store: RunStore, resolved: ResolvedConfig, fork: str | None) -> Manif
         if changes:
             raise UserError(
                 f"{store.root} was trained with other settings ({'; '.join(changes)}). Restore them, or go "
-                f"on from its weights in a new run: --set name=NEW --from {store.root}"
+                f"on from its weights in a new run: --set name=NEW --from {command_line(store.root)}"
             )
     elif store.has_model() and any(step.policy_version > first_version for step in store.history.steps()):
         raise UserError(
@@ -31,9 +32,7 @@ def rewind(store: RunStore, resolved: ResolvedConfig, fork: str | None) -> Manif
         )
     elif changes or is_new_origin or (not checkpoint and (origin or not _evaluates_alike(stored, resolved))):
         checkpoint = _start_over(store, resolved, fork or (f"{origin.run}@{origin.step}" if origin else None))
-    step = checkpoint.step if checkpoint else 0
-    store.checkpoints.keep_only([kept for kept in store.checkpoints.steps() if kept <= step])
-    store.history.compact(through_step=step)
+    store.void_after(checkpoint.step if checkpoint else 0)
     store.write_config(resolved)
     return checkpoint
 
@@ -65,8 +64,8 @@ def _is_origin(fork: str, origin: Origin | None) -> bool:
 def _start_over(store: RunStore, resolved: ResolvedConfig, fork: str | None) -> Manifest | None:
     """The run gets a new id, so that monitors do not mix the old records with the new."""
     found = _find_origin(store, resolved, fork) if fork else None
+    store.remove_weights()  # first, or after a kill they would pass for the new origin's
     store.write_info(RunInfo(origin=found[2] if found else None))
-    store.remove_weights()
     store.history.compact(through_step=-1)
     if found is None:
         return None

@@ -2,18 +2,20 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 from uuid import uuid4
 
 from pydantic import BaseModel, Field
 
-from skerry.config.canonical import ResolvedConfig
 from skerry.errors import UserError, describe
 from skerry.storage.documents import numbered, read_model, write_model
 from skerry.storage.location import Location
 from skerry.storage.locks import LOCK_NAMES, Lock, lock_on
 from skerry.store.checkpoints import FORMAT_VERSION, Checkpoints
 from skerry.store.history import History
+
+if TYPE_CHECKING:
+    from skerry.config.canonical import ResolvedConfig
 
 State = Literal["running", "stopped", "failed", "finished"]
 
@@ -67,7 +69,9 @@ class RunStore:
         )
         raise UserError(f"there is no run at {self.root}" + (f"; it holds these: {others}" if others else ""))
 
-    def config(self) -> ResolvedConfig | None:
+    def config(self) -> "ResolvedConfig | None":
+        from skerry.config.canonical import ResolvedConfig  # keeps `skerry status` quick
+
         return read_model(self.root / "config.json", ResolvedConfig)
 
     def last_attempt(self) -> Attempt | None:
@@ -95,7 +99,7 @@ class RunStore:
     def write_info(self, info: RunInfo) -> None:
         self._write("run.json", info)
 
-    def write_config(self, config: ResolvedConfig) -> None:
+    def write_config(self, config: "ResolvedConfig") -> None:
         self._write("config.json", config)
 
     def write_attempt(self, attempt: Attempt) -> None:
@@ -104,7 +108,15 @@ class RunStore:
     def export(self, step: int, write: Callable[[Location], object]) -> None:
         replace_model(self.root, self._lock, step, write)
 
+    def void_after(self, step: int) -> None:
+        """A later model stays until it is replaced, but will not pass for that of the repeated step."""
+        self.checkpoints.keep_only([kept for kept in self.checkpoints.steps() if kept <= step])
+        self.history.compact(through_step=step)
+        if (exported := read_model(self.root / "model.json", Exported)) and exported.step > step:
+            (self.root / "model.json").remove()
+
     def remove_weights(self) -> None:
+        self._lock.require()
         (self.root / "model.json").remove()
         (self.root / "model").remove()
         self.checkpoints.keep_only([])

@@ -11,6 +11,7 @@ import pytest
 from tiny import REWARDS, cli, marked_processes, save_model, use_reward, wait_for
 
 import skerry
+from skerry.run.run import Run
 from skerry.store.run_store import RunStore
 from skerry.store.status import read_status
 
@@ -193,6 +194,37 @@ def test_a_run_whose_checkpoints_were_deleted_keeps_its_model():
             train(*overrides)
     after = read_status(RunStore(status.run))
     assert (after.model_uri, after.steps) == (status.model_uri, status.steps)
+
+
+def test_a_finished_run_whose_last_checkpoint_is_damaged_goes_on_from_the_one_before(root, capsys):
+    settings = [f"store={root}", "checkpoint.every_steps=2", "mlflow.enabled=false"]
+    unbroken = train(*settings)
+    episodes, store = all_rollouts(unbroken), RunStore(unbroken.run)
+    file = store.checkpoints.folder(4) / "optimizer.safetensors"
+    content = file.read_bytes()
+    file.write_bytes(content[:-1] + bytes([content[-1] ^ 1]))
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(Run, "export", lambda _: 1 / 0)
+        train(*settings)
+    output = capsys.readouterr()
+    assert f"{file.parent} is damaged: {file.name}" in output.err and "after step 2" in output.out
+    assert store.has_model() and not store.model_uri(4)  # which came from the weights that were voided
+    status = train(*settings)
+    assert (status.weights_sha256, status.model_uri) == (unbroken.weights_sha256, unbroken.model_uri)
+    assert (all_rollouts(status), status.evals) == (episodes, unbroken.evals)
+    assert store.checkpoints.verified(4).step == 4
+
+
+def test_a_fork_that_was_broken_off_does_not_keep_its_earlier_origins_weights(monkeypatch):
+    source = train("checkpoint.every_steps=2", "steps=4")
+    with monkeypatch.context() as patch:
+        patch.setattr(Run, "begin_step", lambda _: 1 / 0)
+        with pytest.raises(ZeroDivisionError):
+            train("name=fork", "steps=5", fork="runs/tiny@2")
+        patch.setattr(RunStore, "remove_weights", lambda _: 1 / 0)
+        with pytest.raises(ZeroDivisionError):
+            train("name=fork", "steps=5", fork="runs/tiny@4")
+    assert [record.step for record in train("name=fork", "steps=5", fork=f"{source.run}@4").steps] == [5]
 
 
 def test_evaluations_on_other_tasks_are_not_compared():

@@ -1,4 +1,5 @@
 import errno
+import hashlib
 import itertools
 import os
 from pathlib import Path
@@ -54,16 +55,46 @@ def test_whichever_write_of_a_save_fails_a_whole_checkpoint_is_left(tmp_path, mo
     assert checkpoints.steps() == [2]
 
 
-def test_a_damaged_checkpoint_is_named_and_the_one_before_is_used(root, caplog):
+@pytest.mark.parametrize(
+    ("name", "change", "words"),
+    [
+        ("weights.safetensors", (b"2", b"3"), "000002 is damaged: weights.safetensors does not match"),
+        (
+            "weights.safetensors",
+            (b"2", b""),
+            "000002 is damaged: weights.safetensors has 5 bytes instead of 6",
+        ),
+        ("optimizer.safetensors", None, "000002 is damaged: optimizer.safetensors is missing"),
+        ("manifest.json", (b"}", b""), "000002/manifest.json is damaged"),
+        ("manifest.json", (b"size", b"\xffize"), "000002/manifest.json is damaged"),
+        ("manifest.json", (b'"step": 2', b'"step": 3'), "000002 is damaged: manifest.json is that of step 3"),
+        ("manifest.json", None, "000002 has no manifest.json"),
+    ],
+)
+def test_a_damaged_checkpoint_is_named_and_the_one_before_is_used(root, caplog, name, change, words):
     checkpoints = Checkpoints(root)
     for step in (1, 2):
         checkpoints.save(step, step, write)
-    (checkpoints.folder(2) / "weights.safetensors").write_bytes(b"00000X")
+    file = checkpoints.folder(2) / name
+    if change:
+        file.write_bytes(file.read_bytes().replace(*change))
+    else:
+        file.remove()
     assert checkpoints.newest_intact().step == 1
-    assert "000002 is damaged: weights.safetensors" in caplog.text
+    assert words in caplog.text
     (checkpoints.folder(1) / "manifest.json").write_bytes(b"{")
     with pytest.raises(UserError, match="no earlier one"):
         checkpoints.newest_intact()
+
+
+@pytest.mark.parametrize("change", [(b"}", b""), (b"weights", b"weighty")])
+def test_a_damaged_manifest_gives_no_hash_of_the_weights(tmp_path, caplog, change):
+    checkpoints = Checkpoints(Location(tmp_path))
+    checkpoints.save(1, 1, write)
+    assert checkpoints.weights_sha256() == hashlib.sha256(b"000001").hexdigest()
+    file = tmp_path / "000001/manifest.json"
+    file.write_bytes(file.read_bytes().replace(*change))
+    assert checkpoints.weights_sha256() is None and f"{file} is damaged" in caplog.text
 
 
 def test_a_second_writer_is_refused_while_the_first_lives(root):
@@ -91,9 +122,9 @@ def test_a_checkpoint_that_cannot_be_read_just_now_is_not_taken_for_damaged(root
     checkpoints, errors = Checkpoints(root), [UserError("the token has expired")]
     for step in (1, 2):
         checkpoints.save(step, step, write)
-    real = Location.size
+    real = Location.blocks
     monkeypatch.setattr(
-        Location, "size", lambda file: real(file) if not errors else Mock(side_effect=errors.pop())()
+        Location, "blocks", lambda file: real(file) if not errors else Mock(side_effect=errors.pop())()
     )
     with pytest.raises(UserError, match="expired"):
         checkpoints.newest_intact()
