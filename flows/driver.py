@@ -5,7 +5,7 @@ import os
 import tempfile
 import time
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from datetime import UTC, timedelta
 from functools import partial
 from pathlib import Path
@@ -25,10 +25,13 @@ from skerry.errors import TrainerLost, UserError
 from skerry.flows.orchestration import (
     ISLAND_TAG,
     STANDBY_TAG,
+    all_flow_runs,
+    as_outage,
     mark_crashed,
     this_flow_run,
     warnings_in_prefect,
 )
+from skerry.flows.outages import remembered
 from skerry.flows.standby import NAME_LABEL, REPLACES_LABEL, is_cancelled, restarts_before, standby_kept
 from skerry.jobs.restarts import Restarts
 from skerry.libraries import configure_libraries
@@ -56,6 +59,16 @@ def drive(
     `on_workers` is the placement in a deployment's run, if the config names none.
     """
     configure_libraries()
+    return remembered(lambda: _drive(source, overrides, work, progress, on_workers))
+
+
+def _drive(
+    source: ConfigSource,
+    overrides: Overrides,
+    work: Callable[[Config], T],
+    progress: Callable[[Location], object],
+    on_workers: str,
+) -> T | State:
     flow_run, client = this_flow_run()
     with warnings_in_prefect():
         config, reason = _prepare(source, overrides, on_workers, flow_run, client)
@@ -69,8 +82,9 @@ def drive(
                     return work(config)
                 except TerminationSignal:
                     # Prefect knows a cancel only while its own handler is in place, and we hold signals back.
-                    if flow_run.deployment_id and is_cancelled(client, flow_run.id):
-                        return Cancelled()
+                    with suppress(ConnectionError), as_outage():
+                        if flow_run.deployment_id and is_cancelled(client, flow_run.id):
+                            return Cancelled()
                     raise
                 except TrainerLost as error:
                     if not restarts.take():
@@ -91,13 +105,14 @@ def _prepare(
     while True:
         try:
             config = own_config(_as_meant(load_config(source, overrides), on_workers, flow_run))
-            if flow_run.deployment_id:
-                _require_lasting_store(config, flow_run, client)
-            if is_standby:
-                return config, _why_not_needed(config, flow_run, client)
-            if flow_run.auto_scheduled:
-                client.set_flow_run_name(flow_run.id, config.name)
-                return config, _earlier_firing(flow_run, client)
+            with as_outage():
+                if flow_run.deployment_id:
+                    _require_lasting_store(config, flow_run, client)
+                if is_standby:
+                    return config, _why_not_needed(config, flow_run, client)
+                if flow_run.auto_scheduled:
+                    client.set_flow_run_name(flow_run.id, config.name)
+                    return config, _earlier_firing(flow_run, client)
             return config, None
         except ConnectionError:
             if time.monotonic() >= deadline:
@@ -163,7 +178,7 @@ def _earlier_firing(firing: FlowRun, client: SyncPrefectClient) -> str | None:
             "state": {"type": {"any_": ["SCHEDULED", "PENDING", "RUNNING"]}},
         }
     )
-    for other in client.read_flow_runs(flow_run_filter=unfinished):
+    for other in all_flow_runs(client, unfinished):
         assert other.state and other.expected_start_time and firing.expected_start_time
         age = firing.expected_start_time - other.expected_start_time
         if STANDBY_TAG in other.tags:

@@ -18,10 +18,13 @@ from prefect.settings import get_current_settings
 from prefect.states import Cancelled, Crashed
 
 from skerry.errors import UserError
-from skerry.terminal import printable, show, without_credentials
+from skerry.terminal import command_line, printable, show, without_credentials
+
+logger = logging.getLogger(__name__)
 
 SERVICE_TAG, TRIAL_TAG, STANDBY_TAG = "skerry-service", "skerry-trial", "skerry-standby"
 ISLAND_TAG = "skerry-island"
+_REFUSALS = (400, 401, 403, 409, 413, 422)
 
 
 def prefect_location() -> str:
@@ -47,13 +50,7 @@ def as_outage() -> Iterator[None]:
     try:
         yield
     except httpx.HTTPError as error:
-        if isinstance(error, httpx.HTTPStatusError) and error.response.status_code in (
-            400,
-            401,
-            403,
-            409,
-            422,
-        ):
+        if isinstance(error, httpx.HTTPStatusError) and error.response.status_code in _REFUSALS:
             raise UserError(f"Prefect refused a request: {error.response.text[:300]}") from None
         raise ConnectionError(f"Prefect does not answer ({type(error).__name__})") from None
 
@@ -66,11 +63,28 @@ def pool_problem(client: SyncPrefectClient, name: str) -> str | None:
     workers = client.read_workers_for_work_pool(name)
     if pool.is_push_pool or pool.is_managed_pool or any(w.status == WorkerStatus.ONLINE for w in workers):
         return None
-    return f"the work pool {name!r} has no worker; start one with `prefect worker start --pool {name}`"
+    start = command_line("prefect", "worker", "start", "--pool", name)
+    return f"the work pool {name!r} has no worker; start one with `{start}`"
+
+
+def all_flow_runs(client: SyncPrefectClient, conditions: FlowRunFilter) -> list[FlowRun]:
+    """One request gives only a page, of a size that the server sets."""
+    found: list[FlowRun] = []
+    while page := client.read_flow_runs(flow_run_filter=conditions, offset=len(found)):
+        found += page
+    return found
 
 
 def mark_crashed(flow_run_id: str) -> None:
     """A flow run whose process was killed would show as running for ever, and so might its services."""
+    try:
+        with as_outage():
+            _mark_crashed(flow_run_id)
+    except (ConnectionError, UserError) as error:  # training does not depend on it
+        logger.warning("The flow run of the last start may still show as running (%s).", error)
+
+
+def _mark_crashed(flow_run_id: str) -> None:
     with get_client(sync_client=True) as client, suppress(ObjectNotFound):
         state = client.read_flow_run(UUID(flow_run_id)).state
         if state and not state.is_final():
@@ -78,7 +92,7 @@ def mark_crashed(flow_run_id: str) -> None:
         children = FlowRunFilter.model_validate(
             {"parent_flow_run_id": {"any_": [flow_run_id]}, "tags": {"all_": [SERVICE_TAG]}}
         )
-        for service in client.read_flow_runs(flow_run_filter=children):
+        for service in all_flow_runs(client, children):
             if service.state and not service.state.is_final():
                 client.set_flow_run_state(service.id, Cancelled(message="Its driver is gone."), force=True)
 

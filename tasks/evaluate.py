@@ -1,12 +1,13 @@
 """Scoring the policy on held-out tasks."""
 
-from contextlib import suppress
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, astuple, replace
 from pathlib import Path
 from typing import Any
 
 from prefect import task
-from prefect.filesystems import RemoteFileSystem
 from prefect.transactions import CommitMode, transaction
 
 from skerry.concurrency import gather
@@ -42,20 +43,30 @@ def _base_model_client(run: Run, env: str) -> Client:
     # A greedy completion does not depend on its seed, so runs with other seeds share it too.
     decisive = [astuple(request if request.temperature else replace(request, seed=0)) for request in requests]
     key = digest("completions", [fingerprint, *decisive])
-    sample = sample_base_model.with_options(result_storage=_result_storage(cache))
     # Of trials that start together, one samples. A task inside another would store its result only later.
-    with in_turn(cache / "turns" / key), transaction(commit_mode=CommitMode.EAGER):
+    with (
+        in_turn(cache / "turns" / key),
+        _result_storage(cache, key) as folder,
+        transaction(commit_mode=CommitMode.EAGER),
+    ):
+        sample = sample_base_model.with_options(result_storage=folder)
         completions = [Completion(**fields) for fields in sample(run, env, key)]
     return Replay(dict(zip(requests, completions, strict=True)), run.engine)
 
 
-def _result_storage(cache: Location) -> Any:
+@contextmanager
+def _result_storage(cache: Location, key: str) -> Iterator[Path]:
+    """Prefect's own way to S3 is a block, which needs its server and waits out no outage."""
     if not cache.is_remote:
-        return Path(cache)
-    storage, name = RemoteFileSystem(basepath=str(cache)), f"skerry-{digest('cache', str(cache))[:16]}"
-    with suppress(ValueError):  # it exists
-        storage.save(name)
-    return RemoteFileSystem.load(name)
+        yield Path(cache)
+        return
+    with tempfile.TemporaryDirectory(prefix="skerry-") as scratch:
+        copy, stored = Path(scratch, key), None
+        with suppress(FileNotFoundError):
+            copy.write_bytes(stored := (cache / key).read_bytes())
+        yield Path(scratch)
+        if copy.exists() and copy.read_bytes() != stored:
+            (cache / key).write_bytes(copy.read_bytes())
 
 
 @task(

@@ -11,7 +11,9 @@ MINUTES, HOURS = 60, 3600
 
 def _may_pass(_task: object, _task_run: object, state: State[Any]) -> bool:
     """Connections and storage come back. Bad input does not, and nor does time that has run out."""
-    return isinstance(state.data, OSError | SafetensorError) and not isinstance(state.data, TimeoutError)
+    if isinstance(state.data, TimeoutError):
+        return state.data.errno is not None  # a network disk's, not a time limit's
+    return isinstance(state.data, OSError | SafetensorError)
 
 
 def retried(*pauses: float) -> dict[str, Any]:
