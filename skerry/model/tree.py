@@ -1,11 +1,13 @@
 """Token sequences merged into a prefix tree."""
 
 from collections.abc import Sequence
-from math import ceil
+from itertools import groupby
 
 import numpy as np
 
 Ids = tuple[int, ...]
+
+_PASS_COST = 40  # in nodes: each forward pass reads all the weights, however few its tokens
 
 
 def shared_length(first: Sequence[object], second: Sequence[object]) -> int:
@@ -39,22 +41,34 @@ class PrefixTree:
         self.ends = ends[: len(self.ids)]
 
 
-def split_into_trees(sequences: Sequence[Ids], max_nodes: int) -> list[list[int]]:
-    """Indices of `sequences`, in parts of like size whose trees have at most `max_nodes` nodes.
+def most_nodes(max_nodes: int, common: np.ndarray | int) -> np.ndarray:
+    """The size allowed to a tree whose sequences all start with the same `common` tokens.
 
-    A sequence longer than that is a part by itself.
+    Under `max_nodes` alone, a long prompt would leave no room, and run again for each of its completions.
+    """
+    return np.maximum(max_nodes, common + np.minimum(common, max_nodes))
+
+
+def split_into_trees(sequences: Sequence[Ids], max_nodes: int) -> list[list[int]]:
+    """Indices of `sequences`, cut where the least work is repeated into trees within `most_nodes`.
+
+    A sequence longer than that is a tree by itself.
     """
     order = sorted(range(len(sequences)), key=sequences.__getitem__)
-    ordered = [sequences[index] for index in order]
-    added = [len(b) - shared_length(a, b) for a, b in zip([(), *ordered], ordered, strict=False)]
-    parts: list[list[int]] = []
-    left, size, target = sum(added), 0, 0.0
-    for index, new in zip(order, added, strict=True):
-        if not parts or (new and (size >= target or size + new > max_nodes)):
-            parts.append([])
-            size = len(sequences[index]) - new  # a new tree repeats the prefix that it shared
-            target = (left + size) / ceil((left + size) / max_nodes)
-        parts[-1].append(index)
-        size += new
-        left -= new
+    distinct = {ids: list(indices) for ids, indices in groupby(order, sequences.__getitem__)}
+    shared = np.array([shared_length(a, b) for a, b in zip([(), *distinct], distinct, strict=False)], int)
+    before = np.cumsum([0, *(list(map(len, distinct)) - shared)])  # nodes that the earlier ones add
+    # The least cost of the sequences from each one on, and where the first of their trees then ends.
+    costs, ends = np.zeros(len(distinct) + 1, int), [0] * len(distinct)
+    for first in reversed(range(len(distinct))):
+        limit = np.searchsorted(before, before[first + 1] + max_nodes, "right")
+        nodes = shared[first] + before[first + 2 : limit] - before[first]
+        fits = nodes <= most_nodes(max_nodes, np.minimum.accumulate(shared[first + 1 : limit - 1]))
+        choices = np.append(first + 1, first + 2 + np.flatnonzero(fits))
+        ends[first] = end = choices[costs[choices].argmin()]
+        costs[first] = shared[first] + _PASS_COST + costs[end]
+    members, parts, first = list(distinct.values()), [], 0
+    while first < len(members):
+        parts.append([index for indices in members[first : ends[first]] for index in indices])
+        first = ends[first]
     return parts

@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from skerry.model.tree import PrefixTree, split_into_trees
+from skerry.model.tree import PrefixTree, shared_length, split_into_trees
 
 
 def random_sequences(seed):
@@ -26,4 +26,29 @@ def test_parts_hold_each_sequence_once_within_the_limit(limit):
     parts = split_into_trees(sequences, limit)
     assert sorted(index for part in parts for index in part) == list(range(40))
     for members in ([sequences[index] for index in part] for part in parts):
-        assert len(PrefixTree(members).ids) <= limit or len(set(members)) == 1
+        common = shared_length(min(members), max(members))
+        assert len(PrefixTree(members).ids) <= max(limit, 2 * common) or len(set(members)) == 1
+
+
+def groups(prompt_lengths, group_size, completion_length):
+    return [
+        (*[group] * length, *[member] * completion_length)
+        for group, length in enumerate(prompt_lengths)
+        for member in range(group_size)
+    ]
+
+
+@pytest.mark.parametrize(
+    ("sequences", "limit", "sizes"),
+    [
+        (groups([1000], 8, 32), 768, [1256]),
+        (groups([1000], 8, 192), 768, [1768, 1768]),
+        (groups([100] * 4, 8, 25), 768, [600, 600]),
+        (groups([1000], 3, 32), 1, [1032] * 3),
+        ([], 768, []),
+    ],
+    ids=["a long prompt runs once", "or once for each limit", "cuts lie between groups", "one each", "none"],
+)
+def test_little_is_computed_twice(sequences, limit, sizes):
+    parts = split_into_trees(sequences, limit)
+    assert [len(PrefixTree([sequences[index] for index in part]).ids) for part in parts] == sizes
