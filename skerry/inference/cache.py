@@ -94,10 +94,11 @@ class Cache:
             keys, values = self._rows[layer.number, :, :rows, :, first : step + 1]
             keys[:, :, -1], values[:, :, -1] = key, value
             prompt_keys, prompt_values = prompts[layer.number]
-            query = (query * layer.scale).unflatten(1, (key.shape[1], -1))
-            on_prompt = soft_cap(by_prompt(query) @ prompt_keys.mT, layer.softcap).add_(masks[window])
-            scores = torch.cat([by_row(on_prompt), soft_cap(query @ keys.mT, layer.softcap)], dim=-1)
-            weights = scores.softmax(-1, dtype=torch.float32).to(self._dtype)
+            # Scores are float32, as in the trainer: Qwen2's run to thousands, where bfloat16's step is 16.
+            query = (query.float() * layer.scale).unflatten(1, (key.shape[1], -1))
+            on_prompt = soft_cap(by_prompt(query) @ prompt_keys.float().mT, layer.softcap).add_(masks[window])
+            scores = torch.cat([by_row(on_prompt), soft_cap(query @ keys.float().mT, layer.softcap)], dim=-1)
+            weights = scores.softmax(-1).to(self._dtype)
             on_prompt, on_row = weights.split([len(positions), keys.shape[2]], dim=-1)
             return by_row(by_prompt(on_prompt) @ prompt_values).add_(on_row @ values).flatten(1, 2)
 

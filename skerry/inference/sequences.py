@@ -6,9 +6,12 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from skerry.episodes import Completion, Request
 from skerry.errors import UserError
+
+_BLOCK = 128
 
 
 class Decoding:
@@ -52,16 +55,36 @@ def draw_tokens(logits: Tensor, rows: Sequence[Sequence[Decoding]]) -> None:
     if temperature == 0:
         tokens = logits.argmax(-1, keepdim=True).expand(-1, width)
     else:
-        cumulative = probabilities.cumsum(-1, dtype=torch.float64)
         uniforms = [[member.uniform() for member in row] + [0.0] * (width - len(row)) for row in rows]
-        points = cumulative.new_tensor(uniforms) * cumulative[:, -1:]
-        tokens = torch.searchsorted(cumulative, points, right=True).clamp_(max=logits.shape[1] - 1)
+        tokens = quantiles(probabilities, logits.new_tensor(uniforms, dtype=torch.float64))
     logprobs = probabilities.gather(1, tokens).log()
     if logprobs.isnan().any():
         raise UserError("the model's output is not finite: its weights are damaged or training has diverged")
     for row, row_tokens, row_logprobs in zip(rows, tokens.tolist(), logprobs.tolist(), strict=True):
         for member, token, logprob in zip(row, row_tokens, row_logprobs, strict=False):
             member.append(token, logprob)
+
+
+def quantiles(probabilities: Tensor, shares: Tensor) -> Tensor:
+    """[rows, vocabulary], float64 [rows, n] -> the tokens [rows, n] that those shares of the mass lie in.
+
+    It finds a block of tokens first, since a running sum over all of them is slow.
+    """
+    vocabulary = probabilities.shape[1]
+    padded = pad(probabilities, (0, missing)) if (missing := -vocabulary % _BLOCK) else probabilities
+    blocks = padded.unflatten(1, (-1, _BLOCK))
+    block, shares = _locate(blocks.sum(-1), shares)
+    place, _ = _locate(blocks.gather(1, block[..., None].expand(-1, -1, _BLOCK)), shares[..., None])
+    return (block * _BLOCK + place[..., 0]).clamp_(max=vocabulary - 1)
+
+
+def _locate(masses: Tensor, shares: Tensor) -> tuple[Tensor, Tensor]:
+    """Which of the masses each share of their sum falls into, never an empty one, and how far into it."""
+    edges = pad(masses.cumsum(-1, dtype=torch.float64), (1, 0))
+    points = shares.clamp(max=1 - 1e-15) * edges[..., -1:]
+    above = torch.searchsorted(edges, points, right=True).clamp_(1, masses.shape[-1])  # for NaN
+    low, high = edges.gather(-1, above - 1), edges.gather(-1, above)
+    return above - 1, (points - low) / (high - low)
 
 
 def _truncate(probabilities: Tensor, top_k: int, top_p: float) -> Tensor:

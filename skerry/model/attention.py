@@ -118,6 +118,6 @@ def _attend(layer: Layer, query: Tensor, key: Tensor, value: Tensor, mask: Tenso
         key, value = (states.expand(-1, query.shape[1], -1, -1) for states in (key, value))
         output = scaled_dot_product_attention(query, key, value, mask, scale=layer.scale)
     else:
-        scores = soft_cap(query @ key.mT * layer.scale, layer.softcap) + mask
-        output = scores.softmax(-1, dtype=torch.float32).to(value.dtype) @ value
+        scores = soft_cap(query.float() @ key.float().mT * layer.scale, layer.softcap) + mask
+        output = scores.softmax(-1).to(value.dtype) @ value
     return output.permute(2, 0, 1, 3)

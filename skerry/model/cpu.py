@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import linear
+from torch.nn.functional import linear, pad
 
 _FEW_ROWS = 128
 
@@ -26,6 +26,8 @@ def tune_layers(module: nn.Module) -> None:
     for layer in module.modules():
         if type(layer) is nn.Linear:
             layer.forward = partial(_linear, layer)  # type: ignore[method-assign]
+        elif type(layer).__name__.endswith("RMSNorm") and hasattr(layer, "variance_epsilon"):  # not Gemma's
+            layer.forward = partial(_rms_norm, layer)  # type: ignore[method-assign]
         elif isinstance(layer, nn.Embedding):
             layer.sparse = True  # or each micro-batch fills a gradient as large as the vocabulary
 
@@ -35,11 +37,47 @@ def _linear(layer: nn.Linear, inputs: Tensor) -> Tensor:
     if torch.is_grad_enabled() and weight.grad is not None:
         return _LinearIntoGrad.apply(inputs, weight, bias)
     rows = inputs.reshape(-1, inputs.shape[-1])
-    if len(rows) > _FEW_ROWS:
+    count = len(rows)
+    if count > _FEW_ROWS or torch.is_grad_enabled():
         return linear(inputs, weight, bias)
-    # With few rows BLAS is much faster when the weights are the left operand.
-    outputs = torch.mm(weight, rows.T).T.contiguous().view(*inputs.shape[:-1], -1)
+    # With few rows BLAS is much faster when the weights are the left operand, and when the rows fill its
+    # vectors: 13 take twice as long as 16.
+    if count > 2 and (missing := -count % (8 if count > 4 else 4)):
+        rows = pad(rows, (0, 0, 0, missing))
+    outputs = torch.mm(weight, rows.T).T[:count].contiguous().view(*inputs.shape[:-1], -1)
     return outputs if bias is None else outputs.add_(bias)
+
+
+def _rms_norm(layer: Any, inputs: Tensor) -> Tensor:
+    arguments = inputs, layer.weight, layer.variance_epsilon
+    return _RmsNorm.apply(*arguments) if torch.is_grad_enabled() else _normalised(*arguments)[0]
+
+
+def _normalised(inputs: Tensor, weight: Tensor, epsilon: float) -> tuple[Tensor, Tensor]:
+    """The norm's output, and what it multiplied each row by."""
+    lengths = torch.linalg.vector_norm(inputs, dim=-1, keepdim=True)
+    scales = lengths.square_().div_(len(weight)).add_(epsilon).rsqrt_()
+    return (inputs * scales).mul_(weight), scales
+
+
+class _RmsNorm(torch.autograd.Function):
+    """torch has no fused RMS norm for a CPU, but its layer norm's backward pass differs by one term only."""
+
+    @staticmethod
+    def forward(ctx: Any, inputs: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+        outputs, scales = _normalised(inputs, weight, epsilon)
+        ctx.save_for_backward(inputs, weight, scales)
+        return outputs
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, None]:
+        inputs, weight, scales = ctx.saved_tensors
+        wanted, grad = [True, ctx.needs_input_grad[1], False], grad.contiguous()
+        inputs_grad, weight_grad, _ = torch.ops.aten.native_layer_norm_backward(
+            grad, inputs, weight.shape, torch.zeros_like(scales), scales, weight, None, wanted
+        )
+        for_the_mean = (grad @ weight).unsqueeze(-1) * scales / len(weight)
+        return inputs_grad.add_(for_the_mean), weight_grad, None
 
 
 class _LinearIntoGrad(torch.autograd.Function):

@@ -31,7 +31,7 @@ def predicting_states(policy: Policy, batch: Sequence[Sample]) -> tuple[Tensor, 
     """Hidden states, or logits on the plain path; the row before each completion token; the tokens run."""
     if not policy.tuned:
         (sample,) = batch
-        logits = policy.plain_logits(sample.ids[:-1])[len(sample.prompt) - 1 :]
+        logits = policy.plain_logits(sample.ids[:-1], len(sample.prompt) - 1)
         return logits, torch.arange(len(logits), device=policy.device), len(sample.ids) - 1
     tree = PrefixTree([sample.ids[:-1] for sample in batch])
     predicting = [path[len(sample.prompt) - 1 :] for sample, path in zip(batch, tree.paths, strict=True)]

@@ -1,5 +1,6 @@
 """LoRA adapters through peft, which is imported only by the runs that use it."""
 
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -35,6 +36,22 @@ def add_lora(module: Any, config: LoraConfig, seed: int) -> Any:
             return peft.get_peft_model(module, settings, autocast_adapter_dtype=False)
         except ValueError as error:
             raise UserError(f"LoRA cannot be added to this model ({describe(error)})") from error
+
+
+def fuse_adapters(module: Any) -> None:
+    """Add each adapter's product into its layer's output in place. peft makes three passes over that."""
+    for layer in module.modules():
+        if hasattr(layer, "lora_A"):
+            layer.forward = partial(_adapted, layer)
+
+
+def _adapted(layer: Any, inputs: torch.Tensor) -> torch.Tensor:
+    rows = inputs.reshape(-1, inputs.shape[-1])
+    outputs = layer.base_layer(rows)
+    if not layer.disable_adapters:
+        down, up = layer.lora_A["default"].weight, layer.lora_B["default"].weight
+        outputs.addmm_(rows @ down.T, up.T, alpha=layer.scaling["default"])
+    return outputs.view(*inputs.shape[:-1], -1)
 
 
 def load_adapter(adapters: Any, folder: Path) -> None:

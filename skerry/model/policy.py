@@ -18,7 +18,7 @@ from skerry.config.schema import LoraConfig, TrainerConfig
 from skerry.errors import UserError, describe
 from skerry.model.attention import IMPLEMENTATION, Attention, TreeAttention, soft_cap
 from skerry.model.cpu import keep_freed_memory, tune_layers
-from skerry.model.lora import add_lora, load_adapter, merge_adapter
+from skerry.model.lora import add_lora, fuse_adapters, load_adapter, merge_adapter
 from skerry.model.source import ModelSource, progress_bars_off
 from skerry.model.tree import PrefixTree
 
@@ -56,7 +56,10 @@ class Policy:
         self.adapters = add_lora(module, lora, seed).eval() if lora else None
         if not self.tuned:
             logger.warning("This %s model runs on the plain path, which is slower.", module.config.model_type)
-        elif self.device.type == "cpu" and self.dtype == torch.float32 and not staged:
+            return
+        fuse_adapters(module)
+        torch.backends.cuda.enable_cudnn_sdp(False)  # it plans anew for each shape, and ours all differ
+        if self.device.type == "cpu" and self.dtype == torch.float32 and not staged:
             keep_freed_memory()
             tune_layers(module)
 
@@ -79,11 +82,11 @@ class Policy:
             logits = logits / config.logits_scaling
         return soft_cap(logits, getattr(config, "final_logit_softcapping", None))
 
-    def plain_logits(self, ids: Sequence[int]) -> Tensor:
-        """float32 [tokens, vocabulary] by the model's own forward pass. Plain path only."""
+    def plain_logits(self, ids: Sequence[int], start: int = 0) -> Tensor:
+        """float32 [tokens from `start` on, vocabulary] by the model's own forward pass. Plain path only."""
         inputs = torch.tensor([ids], device=self.device)
         output = self.module(input_ids=inputs, attention_mask=torch.ones_like(inputs), use_cache=False)
-        return output.logits[0].float()
+        return output.logits[0, start:].float()
 
     def checkpoint_activations(self) -> None:
         """transformers' own switch works only in training mode, which would turn dropout on."""
@@ -171,6 +174,11 @@ def load_module(source: ModelSource, dtype: torch.dtype) -> Any:
     module, report = loaded
     if missing := sorted(report["missing_keys"]):
         raise UserError(f"model {source.name!r} lacks {len(missing)} of its tensors, such as {missing[0]}")
+    if getattr(module, "is_quantized", False):
+        raise UserError(
+            f"model {source.name!r} is quantised, which the trainer and the local engine cannot load; use "
+            "its original, or for a frozen model an endpoint"
+        )
     return merge_adapter(module, source.adapter) if source.adapter else module
 
 

@@ -95,6 +95,8 @@ class Trainer:
         if not samples:
             return Update(self.version, None, {})
         metrics = self.backward(samples, counts) | {"lr": lr} | ({"policy_age": max(ages)} if ages else {})
+        if self._layout.rank:  # a vLLM may wake on this GPU, and only rank 0's process hears of that
+            torch.cuda.empty_cache()
         mismatch = metrics.pop("mismatch_kl", None)
         if mismatch is not None and mismatch > self._max_mismatch:
             raise UserError(
@@ -152,11 +154,12 @@ class Trainer:
         while True:
             try:
                 with self._layout.in_step():
-                    return work(self._layout.micro_batches(self.policy, samples, self.micro_batch_tokens))
+                    batches = self._layout.micro_batches(self.policy, samples, self.micro_batch_tokens)
+                    return work(batches)
             except RuntimeError as error:
                 if not is_out_of_memory(error):
                     raise
-            if not self.policy.tuned or self.micro_batch_tokens <= min(len(s.ids) for s in samples):
+            if all(sample.ids[:-1] == batch[0].ids[:-1] for batch in batches for sample in batch):
                 raise UserError(
                     "out of memory with one sequence in a micro-batch; lower sampling.max_tokens, "
                     "or use trainer.activation_checkpointing or LoRA"

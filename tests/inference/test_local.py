@@ -6,10 +6,13 @@ import torch
 from tiny import (
     END_OF_TURN,
     EOS,
+    count_tokens,
     generate,
     make_module,
     make_policy,
     make_requests,
+    make_samples,
+    make_trainer,
 )
 
 from skerry.config.inference import LocalInferenceConfig
@@ -17,6 +20,8 @@ from skerry.episodes import Request
 from skerry.errors import UserError
 from skerry.inference.compute import Compute
 from skerry.inference.local import LocalEngine
+from skerry.inference.sequences import quantiles
+from skerry.model.policy import Policy
 
 
 @pytest.mark.parametrize("architecture", ["llama", "gemma2", "gpt2", "bloom"])
@@ -37,6 +42,30 @@ def test_tokens_follow_the_tempered_distribution():
     drawn = Counter(c.ids[0] for c in generate(make_policy(vocab_size=12), requests, max_sequences=count))
     expected = (make_module(vocab_size=12)(torch.tensor([prompt])).logits[0, -1] / 0.7).softmax(-1) * count
     assert sum((drawn[token] - n) ** 2 / n for token, n in enumerate(expected.tolist())) < 31.3  # p = 0.001
+
+
+@pytest.mark.parametrize("vocabulary", [5, 128, 1000])
+def test_drawing_by_blocks_finds_the_token_of_one_running_sum_and_never_an_excluded_one(vocabulary):
+    generator = torch.Generator().manual_seed(0)
+    probabilities = torch.randn(6, vocabulary, generator=generator).mul(3).softmax(-1)
+    probabilities[:, ::2] = probabilities[:, 100:300] = probabilities[:, -1] = 0
+    shares = torch.rand(6, 500, generator=generator, dtype=torch.float64)
+    expected = probabilities.double().cumsum(-1)
+    assert quantiles(probabilities, shares).equal(torch.searchsorted(expected, shares * expected[:, -1:]))
+    ends = quantiles(probabilities, shares.new_tensor([[0, 1 - 2**-53]] * 6))
+    assert (probabilities.gather(1, ends) > 0).all()
+
+
+def test_large_key_biases_do_not_blur_attention_in_bfloat16():
+    module = make_module("qwen2", use_sliding_window=False, max_window_layers=2).bfloat16()
+    module.set_attn_implementation("sdpa")
+    for layer in module.model.layers:  # as in Qwen2.5, on the dimensions that RoPE turns slowest
+        layer.self_attn.k_proj.bias.data[3::4] = 100
+        layer.self_attn.q_proj.bias.data[3::4] = 50
+    policy, requests = Policy(module, frozenset()), make_requests(lengths=(9, 14))
+    samples = make_samples(policy, requests)
+    assert policy.tuned
+    assert make_trainer(policy).backward(samples, count_tokens(samples))["mismatch_kl"] < 2e-3
 
 
 @pytest.mark.parametrize("architecture", ["llama", "bloom"])

@@ -187,6 +187,19 @@ def moved(policy):
     return {name: parameter.detach() for name, parameter in policy.module.named_parameters()}
 
 
+@pytest.mark.parametrize("architecture", sorted(TUNED_ARCHITECTURES))
+def test_gradients_are_right_where_norms_and_biases_have_left_their_first_values(architecture):
+    policy, reference = make_policy(architecture, vocab_size=12), make_module(architecture, vocab_size=12)
+    for name, parameter in policy.module.named_parameters():
+        if parameter.ndim == 1:
+            parameter.data += 0.3 * torch.randn(parameter.shape)
+            reference.get_parameter(name).data.copy_(parameter)
+    trainer, samples = make_trainer(policy), make_samples(policy, make_requests())
+    assert trainer.backward(samples, count_tokens(samples))["mismatch_kl"] < 1e-6
+    assert policy.tuned
+    assert_gradients(trainer, reference_gradients(reference, samples))
+
+
 @pytest.mark.parametrize("checkpointing", [False, True])
 @pytest.mark.parametrize("architecture", ["llama", "gemma2", "gpt2"])
 def test_lora_on_the_tuned_path_gives_pefts_gradients(architecture, checkpointing):
