@@ -11,8 +11,8 @@ from typing import Any
 import httpx
 
 from skerry.errors import UserError
+from skerry.flows.mlflow_link import note_address
 from skerry.home import home_folder
-from skerry.monitors.mlflow_run import embedded_database, open_client
 from skerry.processes import Child, python_command
 
 _START_SECONDS = 180
@@ -27,14 +27,16 @@ class Server:
 
     def wait_until_ready(self) -> None:
         deadline = time.monotonic() + _START_SECONDS
-        with httpx.Client(trust_env=False, verify=False, timeout=5) as client:
-            while time.monotonic() < deadline:
-                self.require_alive()
-                with suppress(httpx.TransportError):
-                    if client.get(self._health).is_success:
-                        return
-                time.sleep(0.1)
-        raise UserError(f"the embedded {self.name} server did not start in time; see {self._log}")
+        while not self.answers(within_seconds=5):
+            if time.monotonic() > deadline:
+                raise UserError(f"the embedded {self.name} server did not start in time; see {self._log}")
+            time.sleep(0.1)
+
+    def answers(self, within_seconds: float) -> bool:
+        self.require_alive()
+        with suppress(httpx.TransportError):
+            return httpx.get(self._health, trust_env=False, verify=False, timeout=within_seconds).is_success
+        return False
 
     def require_alive(self) -> None:
         if self._child.process.poll() is not None:
@@ -72,6 +74,8 @@ def start_prefect(port: int = 0, ui: bool = False) -> Server:
 
 
 def start_mlflow(port: int = 0) -> Server:
+    from skerry.monitors.mlflow_run import embedded_database, open_client
+
     open_client(None)  # creates the database under its lock
     with _listen(port) as listener:
         port = listener.getsockname()[1]
@@ -88,7 +92,8 @@ def start_mlflow(port: int = 0) -> Server:
         "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false",
     }
     command = python_command("mlflow", "server", "--no-serve-artifacts", *flags)
-    return Server("MLflow", f"http://127.0.0.1:{port}", "/health", command, env=environment)
+    note_address(url := f"http://127.0.0.1:{port}")
+    return Server("MLflow", url, "/health", command, env=environment)
 
 
 def _listen(port: int) -> socket.socket:

@@ -18,7 +18,7 @@ from skerry.config.load import ConfigSource, Overrides, load_config
 from skerry.errors import UserError, describe
 from skerry.flows.embedded import Server, start_prefect
 from skerry.home import home_folder
-from skerry.libraries import configure_libraries
+from skerry.libraries import IMPORTED_LATER, collector_paused, configure_libraries
 from skerry.terminal import printed_warnings, without_credentials
 
 T = TypeVar("T")
@@ -41,9 +41,12 @@ def launch(prepare: Callable[[], Callable[[], T]]) -> T:
 
     def run() -> T:
         with printed_warnings(), _terminate_by_exception(), _prefect_server() as wait_until_ready:
-            call = prepare()
+            with collector_paused():
+                from skerry.flows.outages import despite_outage
+
+                call = prepare()
             wait_until_ready()
-            return call()
+            return despite_outage(call)
 
     try:
         asyncio.get_running_loop()
@@ -64,16 +67,20 @@ def _as_json(value: Any) -> Any:
 @contextmanager
 def _prefect_server() -> Iterator[Callable[[], None]]:
     """Use the active profile's server, or else an embedded one. Prefect's own output stays off the screen."""
-    from prefect import get_client, settings
-    from prefect.events.worker import EventsWorker
-    from prefect.logging.handlers import APILogWorker
+    from prefect import settings
 
     server: Server | None = None
 
     def wait_until_ready() -> None:
         if server:
+            with collector_paused():
+                for module in IMPORTED_LATER:
+                    if not server.answers(within_seconds=0.02):
+                        import_module(module)
             server.wait_until_ready()
             return
+        from prefect import get_client
+
         with get_client(sync_client=True) as client:
             require_answer(client)
 
@@ -86,11 +93,12 @@ def _prefect_server() -> Iterator[Callable[[], None]]:
                 settings.PREFECT_LOCAL_STORAGE_PATH: home_folder() / "cache",
             }
             stack.enter_context(settings.temporary_settings(embedded))
+        with collector_paused():  # only now, so that the server starts meanwhile
+            from skerry.flows.outages import stop_reporting
         for handler in logging.getLogger().handlers:
             handler.addFilter(_is_not_prefects)
             stack.callback(handler.removeFilter, _is_not_prefects)
-        stack.callback(APILogWorker.drain_all, timeout=15)
-        stack.callback(EventsWorker.drain_all, timeout=15)
+        stack.callback(stop_reporting)
         yield wait_until_ready
 
 

@@ -1,22 +1,28 @@
 """The main of an embedded Prefect server's process: `server SOCKET_FD DATABASE`."""
 
 import asyncio
+import gc
 import socket
 import sys
 from pathlib import Path
 
-import uvicorn
-from prefect.server.api.server import create_app
-from prefect.server.database import provide_database_interface
-from prefect.settings import get_current_settings
-
+from skerry.flows.mlflow_link import add_route
 from skerry.home import migrating
+from skerry.libraries import collector_paused
 
 
 async def _serve(listener: socket.socket, database: Path) -> None:
-    with migrating(database):
-        await provide_database_interface().create_db()
-    app = create_app(ephemeral=not get_current_settings().server.ui.enabled)
+    with collector_paused():
+        import uvicorn
+        from prefect.server.api.server import create_app
+        from prefect.server.database import provide_database_interface
+        from prefect.settings import get_current_settings
+
+        with migrating(database):
+            await provide_database_interface().create_db()
+        app = create_app(ephemeral=not get_current_settings().server.ui.enabled)
+        gc.freeze()  # so that no later collection, on the model's cores, goes through all that
+    add_route(app)
     config = uvicorn.Config(app, log_level="error", lifespan="on", timeout_graceful_shutdown=2)
     await uvicorn.Server(config).serve([listener])
 

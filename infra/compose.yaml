@@ -20,6 +20,7 @@ x-job-environment: &job-environment
   <<: *s3-client
   PREFECT_API_URL: http://prefect:4200/api
   MLFLOW_TRACKING_URI: http://mlflow:5000
+  SKERRY_MLFLOW__UI_URL: http://127.0.0.1:5000 # for links, which a browser on the host follows
   SKERRY_STORE: s3://skerry/runs
   SKERRY_SECRET: ${SKERRY_SECRET:?set it in infra/.env}
   SKERRY_ADDRESS: auto

@@ -1,6 +1,9 @@
 """Defaults for the libraries that skerry runs on."""
 
+import gc
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 _DEFAULTS = {
     "DO_NOT_TRACK": "true",
@@ -13,13 +16,27 @@ _DEFAULTS = {
     "TRANSFORMERS_VERBOSITY": "error",
 }
 
+# What a run imports on first use, at a second or so each. Time spent waiting for a server can go to them.
+IMPORTED_LATER = ["prefect.flow_engine", "transformers.modeling_utils", "torch._dynamo", "mlflow"]
+
 
 def configure_libraries() -> None:
     """Call before importing them. A user's own setting wins."""
     for name, value in _DEFAULTS.items():
         os.environ.setdefault(name, value)
     # Docker passes on as empty what the worker lacks, and botocore takes that for a value.
-    for name in [
-        name for name, value in os.environ.items() if not value and name.startswith(("AWS_", "HF_"))
-    ]:
+    passed_on = ("AWS_", "HF_", "PRIME_", "WANDB_")
+    for name in [name for name, value in os.environ.items() if not value and name.startswith(passed_on)]:
         del os.environ[name]
+
+
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """Around their imports, which make a million objects and no garbage."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()

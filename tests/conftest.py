@@ -10,7 +10,8 @@ import pytest
 from skerry.libraries import configure_libraries
 
 # Before any library is imported: no telemetry, and nothing of the developer's own set-up.
-for name in [name for name in os.environ if name.startswith(("PREFECT_", "MLFLOW_", "SKERRY_", "AWS_"))]:
+_THEIRS = ("PREFECT_", "MLFLOW_", "SKERRY_", "AWS_", "WANDB_", "PRIME_")
+for name in [name for name in os.environ if name.startswith(_THEIRS)]:
     del os.environ[name]
 _scratch = tempfile.TemporaryDirectory(prefix="skerry-tests-", ignore_cleanup_errors=True)
 os.environ.update(
