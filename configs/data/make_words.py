@@ -1,5 +1,6 @@
-"""Writes the quickstart's task and the islands' second one. No list of words is in both splits."""
+"""Writes the tasks of the quickstart, the second island and `skerry init`. No list is in both splits."""
 
+import csv
 import json
 import random
 from collections.abc import Callable
@@ -26,6 +27,17 @@ def write(name: str, length: int, request: str, answer: Callable[[Words], Words]
         )
 
 
+def write_template(split: str, count: int) -> None:
+    """The start of the quickstart's task, as CSV."""
+    lines = Path(__file__).with_name(f"words-{split}.jsonl").read_text().splitlines()[:count]
+    with (Path(__file__).parents[1] / "init" / f"{split}.csv").open("w", newline="") as file:
+        table = csv.DictWriter(file, ["prompt", "answer"], lineterminator="\n")
+        table.writeheader()
+        table.writerows(map(json.loads, lines))
+
+
 if __name__ == "__main__":
     write("words", 3, "Reverse the order of these words", lambda words: words[::-1])
     write("picks", 4, "Give the first and the last of these words", lambda words: (words[0], words[-1]))
+    write_template("train", 128)
+    write_template("test", 32)

@@ -1,8 +1,10 @@
 """The commands. Each imports what it needs when it runs, so that the quick ones stay quick."""
 
 import json as jsonlib
+import os
 import sys
 import time
+import traceback
 from contextlib import ExitStack, closing, redirect_stdout
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
@@ -11,7 +13,7 @@ from cyclopts import App, CycloptsError, Parameter, validators
 
 from skerry.errors import UserError, describe
 from skerry.libraries import configure_libraries
-from skerry.terminal import printable, printed_warnings, show
+from skerry.terminal import one_line, printable, printed_warnings, show, show_problem
 
 if TYPE_CHECKING:
     from skerry.config.schema import Config
@@ -29,6 +31,18 @@ Settings = Annotated[
     Parameter(name="--set", help="KEY=VALUE, such as `optimizer.lr=1e-5`. Repeatable.", json_list=False),
 ]
 AsJson = Annotated[bool, Parameter(help="Print JSON and nothing else.")]
+
+
+@app.command(sort_key=-1)
+def init(folder: Path = Path(), /) -> None:
+    """Write a working config, data and reward to edit. It overwrites nothing.
+
+    Args:
+        folder: By default, the working directory.
+    """
+    from skerry.cli.init import write_task
+
+    _print(write_task(folder))
 
 
 @app.command(sort_key=0)
@@ -87,24 +101,20 @@ def evaluate(
 
 
 @app.command(sort_key=3)
-def status(run: Annotated[str, Parameter(help="STORE/NAME.")], /, *, json: AsJson = False) -> None:
-    """Show a run's state, steps and evaluations, a sweep's trials, or islands and their rounds."""
-    from skerry.cli.reports import describe_islands, describe_status, describe_sweep
-    from skerry.store.islands_status import read_islands_status
-    from skerry.store.islands_store import IslandsStore
-    from skerry.store.run_store import RunStore
-    from skerry.store.status import read_status
-    from skerry.store.sweep_store import SweepStore
+def status(
+    run: str | None = None, /, *, step: int | Literal["last"] | None = None, json: AsJson = False
+) -> None:
+    """Show a run's curve and steps, a step's groups, a sweep's trials, islands, or the runs in a store.
 
-    if SweepStore(run).info():
-        trials = SweepStore(run).status()
-        _print(trials.model_dump(mode="json") if json else describe_sweep(trials))
-    elif IslandsStore(run).info():
-        together = read_islands_status(IslandsStore(run))
-        _print(together.model_dump() if json else describe_islands(together))
-    else:
-        found = read_status(RunStore(run))
-        _print(found.model_dump() if json else describe_status(found))
+    Args:
+        run: STORE/NAME, or a store. By default `runs`, or SKERRY_STORE.
+        step: A step's number or `last`. Shows its groups, with each completion, reward and advantage.
+    """
+    from skerry.cli.status import report_status
+    from skerry.storage.location import Location
+
+    with printed_warnings():
+        _print(report_status(Location(run or os.environ.get("SKERRY_STORE") or "runs"), step, json))
 
 
 @app.command(sort_key=4)
@@ -131,10 +141,10 @@ def export(
 
     with printed_warnings():
         done = export_run(run, step, merge, Location(output) if output else None)
-    show(f"{done.unit} {done.number}: {done.folder}")
+    show(one_line(f"{done.unit} {done.number}: {done.folder}"))
     if register:
         version = register_model(register, done.folder, done.run_id, done.experiment, done.number)
-        show(f"Registered as {register}, version {version}")
+        show(one_line(f"Registered as {register}, version {version}"))
 
 
 @app.command(sort_key=5)
@@ -239,18 +249,23 @@ def _own_config(config: str, overrides: list[str] | None) -> "Config":
 
 
 def _print(output: str | dict[str, Any]) -> None:
-    show(output if isinstance(output, str) else jsonlib.dumps(output))
+    try:
+        show(output if isinstance(output, str) else jsonlib.dumps(output))
+    except BrokenPipeError:  # `head` has read enough, and the flush at exit must not fail as well
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 def main() -> None:
     configure_libraries()
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     try:
-        app(sys.argv[1:], exit_on_error=False)
-    except CycloptsError:  # already printed
+        app(sys.argv[1:], exit_on_error=False, print_error=False)
+    except (CycloptsError, UserError) as error:
+        show_problem("error", str(error))
         sys.exit(2)
-    except (UserError, OSError) as error:
-        print(
-            printable(f"error: {error if isinstance(error, UserError) else describe(error)}"), file=sys.stderr
-        )
-        sys.exit(2 if isinstance(error, UserError) else 1)
+    except OSError as error:
+        show_problem("error", describe(error))
+        sys.exit(1)
+    except Exception:  # a fault of ours, whose message may still quote a user's or a model's text
+        print(printable(traceback.format_exc()), end="", file=sys.stderr)
+        sys.exit(1)

@@ -1,24 +1,19 @@
-"""The text that `check`, `eval`, `status` and `audit` print."""
+"""The text that `check`, `eval` and `audit` print."""
 
 from collections.abc import Sequence
 from textwrap import indent
 from typing import TYPE_CHECKING, Any
 
+from skerry.cli.curve import figure
 from skerry.episodes import Group
-from skerry.monitors.rounds import describe_outcome, describe_round
-from skerry.monitors.trials import describe_best, describe_trial
 from skerry.records import EvalRecord
+from skerry.terminal import one_line, printable
 
 if TYPE_CHECKING:
     from skerry.run.check import CheckReport
-    from skerry.store.islands_status import IslandsStatus
-    from skerry.store.status import Status
-    from skerry.store.sweep_store import SweepStatus
     from skerry.sync.audit import Audit
 
 Evaluation = Sequence[tuple[EvalRecord, list[Group]]]
-
-_SHOWN_STEPS = 10
 
 
 def describe_check(report: "CheckReport") -> str:
@@ -27,7 +22,7 @@ def describe_check(report: "CheckReport") -> str:
     if report.device == "cpu":
         estimates["in bfloat16 on one GPU"] = report.gpu_memory
     lines = [
-        f"model {report.model}, sampled by {report.inference}",
+        f"model {one_line(report.model)}, sampled by {report.inference}",
         f"  {sizes.parameters / 1e6:,.1f}M parameters; {sizes.trained_parameters / 1e6:,.1f}M are trained",
         *(
             f"  memory {where}: about {m.total_gb:.1f} GB (weights and optimizer {m.state_gb:.1f}, "
@@ -42,8 +37,11 @@ def describe_check(report: "CheckReport") -> str:
             f"{env.overlap} eval prompts also in train, {sum(env.too_long.values())} skipped as too long",
             "  prompt tokens: " + ", ".join(f"{name} {value:g}" for name, value in env.prompt_tokens.items()),
             "  first prompt:",
-            indent(env.rendered_prompt.rstrip("\n"), "  | ", lambda _: True),
-            *(f"  {t.reward} on {t.completion!r}: {t.error or _number(t.score)}" for t in env.trials),
+            indent(printable(env.rendered_prompt).rstrip("\n"), "  | ", lambda _: True),
+            *(
+                one_line(f"  {t.reward} on {t.completion!r}: {t.error or figure(t.score)}")
+                for t in env.trials
+            ),
         ]
     return "\n".join([*lines, f"spec {report.spec_sha256}", "The config is fine."])
 
@@ -61,46 +59,21 @@ def describe_evaluation(results: Evaluation, with_samples: bool) -> str:
     lines = []
     for record, groups in results:
         for sample in _samples(groups) if with_samples else []:
-            scores = [f"{name} {_number(score)}" for name, score in sample["scores"].items()]
+            scores = [f"{name} {figure(score)}" for name, score in sample["scores"].items()]
             scores += [f"{name} {error}" for name, error in sample["errors"].items()]
             lines += [
                 f"prompt:     {sample['prompt']!r}",
                 f"completion: {sample['completion']!r}",
-                f"reward:     {_number(sample['reward'])} ({', '.join(scores)})",
+                f"reward:     {figure(sample['reward'])} ({one_line(', '.join(scores))})",
                 "",
             ]
         lines.append(str(record))
     return "\n".join(lines)
 
 
-def describe_status(status: "Status") -> str:
-    lines = [f"{status.run}: {status.state} at step {status.step}"]
-    lines += [f"error: {status.error}"] if status.error else []
-    if status.steps:
-        lines.append(f"{'step':>6} {'reward':>8} {'seconds':>8} {'tokens':>8} {'mismatch_kl':>12}")
-    for record in status.steps[-_SHOWN_STEPS:]:
-        lines.append(
-            f"{record.step:>6} {_number(record.reward):>8} {record.seconds:>8.1f} "
-            f"{record.completion_tokens:>8} {_number(record.mismatch_kl, '.1e'):>12}"
-        )
-    lines += [f"eval at step {record.step}, {record}" for record in status.evals]
-    lines.append(f"checkpoints: {', '.join(map(str, status.checkpoints)) or 'none'}")
-    return "\n".join([*lines, f"model: {status.model_uri or 'not exported yet'}"])
-
-
-def describe_sweep(status: "SweepStatus") -> str:
-    trials = [describe_trial(trial, status.objective) for trial in status.trials]
-    state = "running" if status.is_running else "not running"
-    return "\n".join([f"{status.sweep}: a sweep, {state}", *trials, describe_best(status)])
-
-
-def describe_islands(status: "IslandsStatus") -> str:
-    return "\n".join([*map(describe_round, status.rounds[-_SHOWN_STEPS:]), describe_outcome(status)])
-
-
 def describe_audit(audit: "Audit") -> str:
     if audit.problem:
-        return f"Round {audit.wrong_round} is wrong: {audit.problem}"
+        return f"Round {audit.wrong_round} is wrong: {one_line(audit.problem)}"
     recomputed = ", ".join(map(str, audit.recomputed)) or "none"
     return f"The hash chain holds over {audit.rounds} records. Rounds recomputed: {recomputed}."
 
@@ -117,7 +90,3 @@ def _samples(groups: Sequence[Group]) -> list[dict[str, Any]]:
         for g in groups
         for e in g.episodes
     ]
-
-
-def _number(value: float | None, style: str = ".3f") -> str:
-    return "none" if value is None else format(value, style)

@@ -13,26 +13,7 @@ import httpx
 import pytest
 from tiny import cli, marked_processes, use_reward, wait_for
 
-from skerry.cli.main import main
-
 pytestmark = pytest.mark.usefixtures("project")
-
-
-@pytest.fixture
-def skerry(monkeypatch, capfd):
-    """Runs a command in this process, and gives its exit code, output and errors."""
-
-    def call(*arguments):
-        monkeypatch.setattr(sys, "argv", ["skerry", *arguments])
-        capfd.readouterr()
-        try:
-            main()
-            code = 0
-        except SystemExit as error:
-            code = error.code
-        return code, *capfd.readouterr()
-
-    return call
 
 
 def test_a_users_own_csv_and_reward_from_check_to_eval(skerry, prefect):
@@ -60,7 +41,13 @@ def test_a_users_own_csv_and_reward_from_check_to_eval(skerry, prefect):
     assert (status["state"], status["step"]) == ("finished", 4)
     assert f"Model: {status['model_uri']}" in output
     assert {"step", "reward", "seconds", "completion_tokens", "mismatch_kl"} <= set(status["steps"][0])
-    assert "finished at step 4" in skerry("status", "runs/tiny")[1]
+    assert "finished at step 4 of 4" in skerry("status", "runs/tiny")[1]
+    groups = json.loads(skerry("status", "runs/tiny", "--step", "2", "--json")[1])["groups"]
+    assert [len(group["episodes"]) for group in groups] == [4, 4, 4]
+    for episodes in (group["episodes"] for group in groups):
+        rewards = [len(episode["completion"]) for episode in episodes]
+        assert [episode["reward"] for episode in episodes] == rewards
+        assert [episode["advantage"] for episode in episodes] == [r - sum(rewards) / 4 for r in rewards]
 
     for record, model in zip(status["evals"], [[], ["--model", "runs/tiny"]], strict=True):
         (found,) = json.loads(skerry("eval", *config, *model, "--json")[1])["evals"]
@@ -117,11 +104,40 @@ def test_a_prefect_server_that_is_down_is_named(monkeypatch):
     assert result.stderr.startswith("error: the Prefect server at http://127.0.0.1:9/api")
 
 
-def test_status_and_help_import_no_heavy_library():
-    for arguments in (["--help"], ["status", "runs"]):
-        imports = cli(*arguments, env=os.environ | {"PYTHONPROFILEIMPORTTIME": "1"}).stderr
-        assert "cyclopts" in imports
-        assert not re.search(r"\| +(torch|prefect|mlflow|transformers)$", imports, re.MULTILINE)
+def test_help_imports_no_heavy_library():
+    imports = cli("--help", env=os.environ | {"PYTHONPROFILEIMPORTTIME": "1"}).stderr
+    assert "cyclopts" in imports
+    assert not re.search(r"\| +(torch|prefect|mlflow|transformers|pyarrow)$", imports, re.MULTILINE)
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [["[red]\x1b[2J"], ["status", "--[red]\x1b[2J"], ["status", "runs", "--step", "[red]\x1b[2J"]],
+)
+def test_a_slip_in_a_command_is_quoted_as_text(skerry, arguments):
+    code, output, errors = skerry(*arguments)
+    assert (code, output) == (2, "")
+    assert errors.startswith("error: ") and r"[red]\x1b[2J" in errors and "\x1b" not in errors
+
+
+def test_a_traceback_is_text_too(skerry, monkeypatch):
+    def fail(folder):
+        raise RuntimeError("\x1b]0;title\x07")
+
+    monkeypatch.setattr("skerry.cli.init.write_task", fail)
+    code, _, errors = skerry("init")
+    assert code == 1
+    assert errors.startswith("Traceback") and errors.endswith("RuntimeError: \\x1b]0;title\\x07\n")
+
+
+def test_check_and_eval_show_rows_and_errors_as_text(skerry):
+    Path("train.jsonl").write_text(json.dumps({"prompt": "[red]a\x1b[2J\rb\nThe config is fine.\u202e"}))
+    use_reward("def letters(completions):\n    raise ValueError('\\x1b[2J')")
+    config = ["config.toml", "--set=envs.0.eval_data=train.jsonl", "--set=envs.0.rewards.0.on_error=0"]
+    checked, scored = skerry("check", *config)[1], skerry("eval", *config, "--limit=1")[1]
+    assert "[red]a\\x1b[2J\\rb\n  | The config is fine.\\u202e" in checked
+    assert r"[red]a\x1b[2J\rb\nThe config is fine.\u202e" in scored
+    assert all(r"ValueError: \x1b[2J" in output and "\x1b" not in output for output in (checked, scored))
 
 
 def test_a_terminal_gets_a_bar(prefect):
