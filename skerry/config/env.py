@@ -30,10 +30,16 @@ TopP = Annotated[float, Field(gt=0, le=1)]
 
 
 class EnvSamplingConfig(Section):
+    """Each replaces the run's, for this env."""
+
     max_tokens: PositiveInt | None = None
+    """By default the run's."""
     temperature: PositiveFloat | None = None
+    """By default the run's."""
     top_k: NonNegativeInt | None = None
+    """By default the run's."""
     top_p: TopP | None = None
+    """By default the run's."""
     source: FrozenConfig | None = None
 
 
@@ -41,8 +47,9 @@ class RendererConfig(Section):
     chat_template: bool | str = Field(True, union_mode="left_to_right")
     """True: the model's own, if it has one. False: plain text. Or a Jinja template's text."""
     template_kwargs: dict[str, JsonValue] = {}
+    """For the chat template, such as `enable_thinking`."""
     tool_format: Literal["auto", "hermes"] = "auto"
-    """auto: the template's own, and Hermes' where it has none."""
+    """`auto`: the template's own, and Hermes' where it has none."""
 
 
 class _GraderArguments(Section):
@@ -52,15 +59,23 @@ class _GraderArguments(Section):
 
 
 class RewardConfig(FunctionConfig):
+    """A bare string stands for its `function`."""
+
     weight: float = 1.0
+    """Of its score in the episode's reward."""
     columns: dict[str, str] = {}
     """Keyword to column, where their names differ."""
     on_error: float | Literal["skip"] | None = None
-    """The score of a sample on which the function raises or hangs."""
+    """The score of a sample on which the function raises or hangs. By default, or with `skip`, it is left
+    out."""
     timeout_seconds: PositiveFloat = 60
+    """For one call."""
     outage_seconds: NonNegativeFloat = 600
+    """How long a service that it calls may be down."""
     max_concurrent: PositiveInt | None = None
+    """Calls at a time. By default `reward_workers`."""
     judge: FrozenConfig | None = None
+    """The model of `llm_judge`."""
 
     @model_validator(mode="after")
     def _check_built_ins(self) -> Self:
@@ -85,18 +100,26 @@ class RewardConfig(FunctionConfig):
 
 class EnvConfig(Section):
     name: Name
+    """Its name in metrics, messages and overrides."""
     data: DataSource
+    """The tasks to train on: a file, local or on S3, or another source."""
     eval_data: DataSource | None = None
+    """Held-out tasks, in the same forms."""
     prompt_column: str = "prompt"
+    """Holds text or a list of messages."""
     prompt_template: str | None = None
     """Text with `{column}` fields. Replaces `prompt_column`."""
     system_prompt: str | None = None
+    """For the rows that have no system message."""
     rewards: list[RewardConfig] = []
+    """Their weighted sum is an episode's reward."""
     algorithm: AlgorithmConfig = GrpoConfig()
     filters: list[FunctionConfig] = [FunctionConfig(function="zero_advantage", name="zero_advantage")]
+    """Each judges a scored group in turn. By default none for `rae`, and its own for SecRLEnv."""
     ratio: PositiveFloat = 1.0
     """This env's share of the groups, relative to the others."""
     shuffle: bool = True
+    """False takes the tasks in the file's order."""
     difficulty_pool: bool = False
     """Draw less often the tasks that were last too hard or too easy."""
     sampling: EnvSamplingConfig = EnvSamplingConfig()
@@ -104,17 +127,20 @@ class EnvConfig(Section):
     tools: list[ImportPath] = []
     """Functions that the model may call, or classes whose methods it may."""
     environment: EnvironmentConfig | None = None
+    """Answers the model between its turns. A bare string stands for its `import_path`."""
     max_turns: PositiveInt = 10
+    """Of an episode. This key and those after it need `tools` or an `environment`."""
     max_episode_tokens: PositiveInt | None = None
-    """An agent's context. By default 4096 + max_turns * max_tokens, or the model's if that is less."""
+    """An agent's context, at most the model's. By default 4096 + `max_turns` * `max_tokens`."""
     timeout_seconds: PositiveFloat = 60
-    """For the tools or the environment to answer one turn."""
+    """For `reset`, one `step`, or one turn's tool calls together."""
     on_error: float | None = None
     """The reward of an episode whose environment raises or hangs. By default it is left out."""
     max_concurrent: PositiveInt | None = None
     """Episodes that are open at a time. By default 256, and 32 for verifiers."""
     isolate: bool = True
-    """Give each episode's tools or environment a process that can be killed. False: a thread."""
+    """Give each episode's tools or environment a process that can be killed. False: a thread of the
+    driver."""
 
     @property
     def is_multi_turn(self) -> bool:

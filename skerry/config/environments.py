@@ -16,19 +16,22 @@ class CustomEnvironmentConfig(Section):
     import_path: ImportPath
     """A class with `reset`, `step` and optionally `close`."""
     args: dict[str, JsonValue] = {}
+    """Keywords for it."""
 
 
 class SecRLEnvConfig(Section):
     type: Literal["secrlenv"] = "secrlenv"
     url: Url
+    """The service. Use HTTPS beyond one machine: only outcomes are signed."""
     key_env: VariableName = "SECRLENV_KEY"
-    """The environment variable that holds the grader's key."""
+    """The environment variable that holds the grader's key: at least 32 bytes, without the white space around
+    it."""
     key_file: str | None = None
-    """Replaces `key_env`."""
+    """A file with the key. Replaces `key_env`."""
     task_column: str = "task"
     """Holds the id under which the service knows a row's task."""
     episode_seconds: PositiveFloat = 1800
-    """After this long an episode ends as `timeout`, and is graded."""
+    """This long after its create, sampling included, an episode ends as `timeout`, and is graded."""
     capacity_seconds: NonNegativeFloat = 600
     """How long a create waits for a service that is full."""
     close_seconds: PositiveFloat = 60

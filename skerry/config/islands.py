@@ -21,21 +21,26 @@ class OuterConfig(Section):
     """Nesterov's momentum on the merged change. The default is the plain mean."""
 
     lr: PositiveFloat = 1.0
+    """With d the merged change, the weights move by `lr` * (d + `momentum` * m)."""
     momentum: Annotated[float, Field(ge=0, lt=1)] = 0.0
+    """Before that, m becomes `momentum` * m + d."""
 
 
 class MemberConfig(Section):
+    """A bare string stands for its `name`."""
+
     name: Name
+    """Its own run lives at `STORE/NAME/islands/MEMBER`."""
     envs: Annotated[list[Name], Field(min_length=1)] | None = None
-    """All by default."""
+    """The names of those that it trains on. All by default."""
     store: Annotated[str, Field(min_length=1)] | None = None
     """For its rollouts and checkpoints. By default they go to the shared one."""
     by_hand: bool = False
     """The syncer does not start it."""
     pool: PoolName | None = None
     """In a deployment's run. By default `placement.trainer.pool`."""
-    # These replace the run's.
     groups_per_step: PositiveInt | None = None
+    """Replaces the run's, as do the next three."""
     trainer: TrainerConfig | None = None
     inference: InferenceConfig | None = None
     placement: PlacementConfig | None = None
@@ -50,22 +55,26 @@ class MemberConfig(Section):
 
 class IslandsConfig(Section):
     mode: Literal["strict", "dense", "decoupled"] = "strict"
+    """When rounds are made, and who waits for them."""
     sync_every: PositiveInt = 4
-    """Steps between two pushes of the same weights."""
+    """Steps between two pushes of the same weights. With `dense` it is 1."""
     wire: Wire = "float32"
+    """The format of pushes and broadcasts. Global weights stay float32."""
     outer: OuterConfig = OuterConfig()
     fragments: PositiveInt | None = None
-    """4 by default."""
+    """Pieces of the weights, each of whole tensors. 4 by default. Only for `decoupled`, as are the next
+    three."""
     quorum: PositiveInt | None = None
-    """The pushes that a round needs. By default, those of half the live islands."""
+    """The pushes that a round needs. By default, those of half the live islands; one that has died or
+    finished is not counted on."""
     grace_seconds: NonNegativeFloat = 10
     """How long a round that has its quorum waits for the others."""
     max_staleness: NonNegativeInt = 8
     """A push counts for nothing if its fragment has had more rounds than this since its base."""
     wait_minutes: PositiveFloat = 60
-    """For a strict round, for the syncer, or for an island that is started by hand."""
+    """How long anyone waits for a round, the syncer or an absent island. The error names who is missing."""
     keep_rounds: Annotated[int, Field(ge=2)] = 2
-    """Of each fragment, with all that an audit needs."""
+    """Rounds of each fragment that are kept with all that an audit needs."""
     checkpoint_rounds: PositiveInt = 8
     """An island checkpoints at least once in this many times `sync_every` steps."""
     members: list[MemberConfig] = Field(min_length=1)

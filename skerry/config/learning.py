@@ -12,8 +12,10 @@ ImportPath = Annotated[str, Field(pattern=r".:\w")]
 
 class _GroupRelative(Section):
     scale: Literal["none", "group", "batch"] = "none"
-    """Divide advantages by the standard deviation of the group's rewards, or the env's in the step."""
+    """Divide advantages by the standard deviation of the group's rewards, or the env's in the step, plus
+    1e-4."""
     length_penalty: bool = False
+    """Take some reward from the group's longer episodes."""
 
 
 class GrpoConfig(_GroupRelative):
@@ -23,19 +25,21 @@ class GrpoConfig(_GroupRelative):
 class EchoConfig(_GroupRelative):
     type: Literal["echo"] = "echo"
     weights: dict[Literal["tool", "user", "system"], NonNegativeFloat] = {"tool": 0.1}
-    """The `ce` weight of the replies' bodies, by their role."""
+    """The `ce` weight of the replies' bodies, by their role: `tool`, `user` or `system`."""
 
 
 class RaeConfig(Section):
     type: Literal["rae"] = "rae"
     decay: Annotated[float, Field(ge=0, lt=1)] = 0.95
+    """The share of a baseline that each episode leaves."""
 
 
 class HierarchicalGrpoConfig(Section):
     type: Literal["hierarchical_grpo"] = "hierarchical_grpo"
     proposer: str = "proposer"
+    """What the environment calls the role that sets tasks."""
     solver: str = "solver"
-    """What the environment calls the two kinds of agent."""
+    """What it calls the role that solves them. Any other role is an error."""
 
 
 class RlooConfig(Section):
@@ -55,19 +59,24 @@ class SftConfig(Section):
 class OpdConfig(Section):
     type: Literal["opd"] = "opd"
     teacher: FrozenConfig
+    """Scores the policy's tokens."""
 
 
 class OpsdConfig(Section):
     type: Literal["opsd"] = "opsd"
     demonstration_column: str = "demonstration"
+    """Holds an expert's answer."""
     template: Annotated[str, Field(pattern=r"\{demonstration\}")] = (
         "An expert answered the next request like this:\n{demonstration}"
     )
+    """Goes into the system message, and holds `{demonstration}`."""
 
 
 class CriticConfig(Section):
     reward_range: tuple[float, float] = (0.0, 1.0)
+    """A reward outside it is an error."""
     bins: Annotated[int, Field(ge=2)] = 51
+    """Even parts of that range, which the critic's head scores."""
     sigma: PositiveFloat = 0.75
     """Of the Gaussian around the reward that it is trained towards, in bins."""
     updates: PositiveInt = 2
@@ -90,7 +99,9 @@ class SaoConfig(Section):
 class CustomAlgorithmConfig(Section):
     type: Literal["custom"] = "custom"
     import_path: ImportPath
+    """A subclass of `Algorithm`, as `file.py:Class` or `module:Class`."""
     args: dict[str, JsonValue] = {}
+    """Keywords for it."""
 
 
 AlgorithmConfig = Annotated[
@@ -119,47 +130,61 @@ class _Loss(Section):
 class IpoConfig(_Loss):
     type: Literal["ipo"] = "ipo"
     epsilon: PositiveFloat = 0.3
+    """A token is dropped if its probability is further than this from the sampler's."""
 
 
 class DppoConfig(_Loss):
     type: Literal["dppo"] = "dppo"
     low: PositiveFloat = 0.2
+    """How far a token's probability may fall, unless its advantage is positive."""
     high: PositiveFloat = 0.2
+    """How far it may rise, if its advantage is positive."""
 
 
 class IcepopConfig(_Loss):
     type: Literal["icepop"] = "icepop"
     low: Annotated[float, Field(ge=0, lt=1)] = 0.2
+    """A token is dropped below this ratio."""
     high: Annotated[float, Field(gt=1)] = 5.0
+    """A token is dropped above this ratio."""
 
 
 class ClipConfig(_Loss):
     type: Literal["clip"] = "clip"
     low: PositiveFloat = 0.2
+    """The ratio is clipped at 1 - `low`."""
     high: PositiveFloat = 0.28
+    """The ratio is clipped at 1 + `high`."""
 
 
 class CispoConfig(_Loss):
     type: Literal["cispo"] = "cispo"
     cap: PositiveFloat = 5.0
+    """The largest ratio that weighs a token."""
 
 
 class GspoConfig(_Loss):
     type: Literal["gspo"] = "gspo"
     low: PositiveFloat = 3e-4
+    """The sample's ratio is clipped at 1 - `low`."""
     high: PositiveFloat = 4e-4
+    """The sample's ratio is clipped at 1 + `high`."""
 
 
 class SaoLossConfig(_Loss):
     type: Literal["sao"] = "sao"
     low: Annotated[float, Field(ge=0, lt=1)] = 0.2
+    """A token is dropped at or below this ratio."""
     high: Annotated[float, Field(gt=1)] = 4.0
+    """A token is dropped at or above this ratio."""
 
 
 class CustomLossConfig(_Loss):
     type: Literal["custom"] = "custom"
     import_path: ImportPath
+    """Gives each token's loss. As `file.py:function` or `module:function`."""
     args: dict[str, JsonValue] = {}
+    """Keywords for it."""
 
 
 LossConfig = Annotated[
@@ -176,11 +201,12 @@ LossConfig = Annotated[
 
 
 class FunctionConfig(Section):
-    """A reward or a filter. A bare string stands for its `function`."""
+    """A bare string stands for its `function`."""
 
     function: str
     """`file.py:function`, `module:function` or a built-in's name."""
     name: str
+    """Its name in metrics and messages. By default the function's."""
     args: dict[str, JsonValue] = {}
     """Constant keywords for the function."""
 

@@ -25,14 +25,18 @@ def _refuse_secrets(variables: dict[str, JsonValue]) -> dict[str, JsonValue]:
 
 class RoleConfig(Section):
     pool: PoolName = GPU_POOL
+    """A work pool. Any but the default gets a copy of the service's deployment, `on-POOL`."""
     image: str | None = None
+    """By default the pool's."""
     gpus: NonNegativeInt | None = None
     """For each job. By default, as many as the role's devices."""
     job_variables: Annotated[dict[str, JsonValue], AfterValidator(_refuse_secrets)] = {}
+    """Passed to the pool's job template. A secret in `env` is refused."""
 
 
 class InferenceRoleConfig(RoleConfig):
     replicas: PositiveInt = 1
+    """Requests go to the least loaded, those with one prompt together."""
 
 
 class PlacementConfig(Section):
@@ -42,9 +46,9 @@ class PlacementConfig(Section):
     trainer: RoleConfig = RoleConfig()
     """Also the one job of `colocated`."""
     wait_minutes: Annotated[float, Field(gt=0, le=1200)] = 60
-    """How long services may wait for their GPUs, and then take to load."""
+    """How long services may wait for their GPUs, and again to load."""
     no_worker_seconds: PositiveFloat = 120
-    """How long they may wait on a pool that has no worker."""
+    """How long they may wait on a pool that has no worker. A warning names it at once."""
     lost_seconds: Annotated[float, Field(ge=5)] = 45
     """Driver and service give each other up after this long a silence."""
     max_restarts: NonNegativeInt = 3

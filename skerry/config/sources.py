@@ -11,15 +11,20 @@ class HubData(Section):
     hub: str
     """A Hugging Face data set."""
     subset: str | None = None
+    """Its configuration's name."""
     split: str | None = None
+    """By default `train`, and `test` for `eval_data`."""
     revision: str | None = None
+    """A branch, tag or commit."""
 
 
 class GymData(Section):
     reasoning_gym: str
     """The name of a reasoning-gym task."""
     size: PositiveInt = 1000
+    """Tasks to generate."""
     seed: int = 0
+    """`eval_data` derives another from the same number."""
     args: dict[str, JsonValue] = {}
     """The task's own settings."""
 
@@ -28,7 +33,9 @@ class TasksetData(Section):
     taskset: str
     """A verifiers taskset: an installed one's id, or `file.py:Class`."""
     start: NonNegativeInt = 0
+    """The index of the first task to take."""
     size: PositiveInt | None = None
+    """Tasks to take. All by default."""
     args: dict[str, JsonValue] = {}
     """The taskset's own settings."""
 

@@ -23,8 +23,11 @@ class Range(Section):
     """Whole numbers if both ends are written as such."""
 
     low: int | float
+    """The lowest value."""
     high: int | float
+    """The highest value."""
     log: bool = False
+    """Draw evenly on a logarithmic scale."""
 
     @model_validator(mode="after")
     def _check_ends(self) -> Self:
@@ -41,18 +44,22 @@ Values = Annotated[
 
 class SweepConfig(Section):
     parameters: Annotated[dict[str, Values], Field(min_length=1)]
-    """Each dotted key's list of values, or its range."""
+    """Keys as for `--set`, each with a list of values or a range."""
     search: Literal["grid", "random", "optuna"] = "grid"
+    """`optuna` is its TPE sampler, after five random trials. A grid takes lists only."""
     trials: PositiveInt | None = None
-    """A grid has one for each combination."""
+    """Required, except for a grid, which has one for each combination."""
     seeds: Annotated[list[int], Field(min_length=1)] | None = None
-    """Each trial is run with each. By default, with the config's seed."""
+    """Each trial has a run for each, and its objective is their mean. By default the config's."""
     max_concurrent: PositiveInt = 1
+    """Runs at a time."""
     objective: str = "eval_reward"
-    """The final held-out reward, or the name of one of the last step's metrics."""
+    """The final held-out reward, averaged over envs. Or a metric of the last step, such as `reward` or
+    `eval/words/pass@4`."""
     direction: Literal["maximize", "minimize"] = "maximize"
+    """Which end of the objective is best."""
     keep: NonNegativeInt = 1
-    """The best trials keep their weights."""
+    """This many of the best trials keep their checkpoints and model. The others keep only their records."""
 
     @field_validator("parameters", mode="before")
     @classmethod
