@@ -73,7 +73,7 @@ class RewardConfig(FunctionConfig):
     outage_seconds: NonNegativeFloat = 600
     """How long a service that it calls may be down."""
     max_concurrent: PositiveInt | None = None
-    """Calls at a time. By default `reward_workers`."""
+    """Calls at a time. By default `reward_workers` limits them, or a judge's own `max_concurrent`."""
     judge: FrozenConfig | None = None
     """The model of `llm_judge`."""
 

@@ -117,7 +117,7 @@ def check_kubectl(page, arguments):
     assert "-k" not in arguments or (ROOT / after("-k", arguments) / "kustomization.yaml").exists()
     assert "-n" not in arguments or f"namespace: {after('-n', arguments)}\n" in manifests
     assert "generic" not in arguments or re.search(
-        rf"secretRef:\W+name: {after('generic', arguments)}\b", manifests
+        rf"secretKeyRef:\W+name: {after('generic', arguments)}\b", manifests
     )
 
 
