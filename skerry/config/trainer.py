@@ -17,8 +17,9 @@ class TrainerConfig(Section):
     nodes: PositiveInt = 1
     """Machines that train together."""
     micro_batch_tokens: PositiveInt | None = None
-    """Distinct tokens in one forward pass. It changes memory and speed, not the gradient. By default 768 on a
-    CPU and 8,192 on a GPU. Running out of memory halves it."""
+    """Distinct tokens in one forward pass. By default 768 on a CPU and 8,192 on a GPU. Beyond a long shared
+    prompt there is room for as many again, up to the prompt's length. It changes memory and speed, not the
+    gradient. Running out of memory halves it."""
     activation_checkpointing: bool = False
     """Recompute each layer in the backward pass, to save memory."""
     max_mismatch_kl: PositiveFloat | None = None

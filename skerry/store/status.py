@@ -45,7 +45,6 @@ def read_status(store: RunStore, with_metrics: bool = True) -> Status:
     state = attempt.state if attempt else "running"
     steps, checkpoints = store.history.steps(with_metrics), store.checkpoints.steps()
     step = steps[-1].step if steps else info.origin.step if info.origin else 0
-    manifest = store.checkpoints.manifest(checkpoints[-1]) if checkpoints else None
     stored = read_model(store.root / "config.json", _StoredConfig)
     return Status(
         run=str(store.root),
@@ -55,7 +54,7 @@ def read_status(store: RunStore, with_metrics: bool = True) -> Status:
         step=step,
         planned_steps=stored.config.steps if stored else None,
         model_uri=store.model_uri(step),
-        weights_sha256=manifest.files["weights.safetensors"].sha256 if manifest else None,
+        weights_sha256=store.checkpoints.weights_sha256(),
         checkpoints=checkpoints,
         steps=steps,
         evals=store.history.evals(),

@@ -43,7 +43,7 @@ def read_groups(store: RunStore, step: int | None) -> StepGroups:
     store.require_info()
     try:
         step = _recorded(store)[-1] if step is None else step
-        rows = store.history.rollouts(step)
+        rows = store.history.rollouts(step, tokens=False)
     except FileNotFoundError:
         steps = _recorded(store)
         why = "their file was deleted" if step in steps else f"its steps are {steps[0]} to {steps[-1]}"
