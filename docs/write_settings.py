@@ -59,7 +59,7 @@ class Reference:
                     row = self.row(f"{path}.{key}".lstrip("."), field, key in model.get("required", ()))
                     rows.setdefault((f"`{key}`", *row), []).append(model)
         notes = [] if is_union or not path else [" ".join(models[0].get("description", "").split())]
-        notes += [f"`type` is one of {types(models)}."] if is_union else []
+        notes += [f"`type` is one of {types(models)}. Left out, it is the first."] if is_union else []
         notes += [f"See [{GUIDES[path].partition('.')[0]}]({GUIDES[path]})."] if path in GUIDES else []
         header = ["Key", *["With `type`"] * is_union, "Value", "Default", "Meaning"]
         lines = [header, ["---"] * len(header)]

@@ -114,6 +114,7 @@ class EnvConfig(Section):
     rewards: list[RewardConfig] = []
     """Their weighted sum is an episode's reward."""
     algorithm: AlgorithmConfig = GrpoConfig()
+    """Turns a scored group into what is trained."""
     filters: list[FunctionConfig] = [FunctionConfig(function="zero_advantage", name="zero_advantage")]
     """Each judges a scored group in turn. By default none for `rae`, and its own for SecRLEnv."""
     ratio: PositiveFloat = 1.0

@@ -43,8 +43,9 @@ class PlacementConfig(Section):
     type: Literal["embedded", "pools", "colocated"] | None = None
     """By default `pools` in a deployment's run, and else `embedded`."""
     inference: InferenceRoleConfig = InferenceRoleConfig()
+    """The jobs that sample."""
     trainer: RoleConfig = RoleConfig()
-    """Also the one job of `colocated`."""
+    """The jobs that train. Also the one job of `colocated`."""
     wait_minutes: Annotated[float, Field(gt=0, le=1200)] = 60
     """How long services may wait for their GPUs, and again to load."""
     no_worker_seconds: PositiveFloat = 120
