@@ -11,21 +11,32 @@ from skerry.config.references import CODE_KEYS
 
 DATA_FORMATS = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
 FREE_FORM_TABLES = {"args", "template_kwargs"}
+# The user chooses their keys, so a key means nothing to skerry, and nor does a dot in it.
+LITERAL_TABLES = {*FREE_FORM_TABLES, "columns", "tags", "job_variables"}
 
 
 def data_format(name: str) -> str:
     return Path(name.lower().removesuffix(".gz")).suffix
 
 
+def from_home(name: str) -> Path:
+    """A name such as `~tasks.csv`, in which `~` stands before no user, stays as it is."""
+    try:
+        return Path(name).expanduser()
+    except (RuntimeError, ValueError):
+        return Path(name)
+
+
 def anchor_paths(values: dict[str, Any], folders: Sequence[Path]) -> None:
     """Resolve each relative path in the first folder that has it. Malformed values are left to the schema."""
 
     def existing(name: str) -> str | None:
-        paths = (folder / Path(name).expanduser() for folder in folders)
-        return next((os.path.normpath(path) for path in paths if path.exists()), None)
+        paths = (folder / from_home(name) for folder in folders)
+        # Not Path.exists, which raises for a name that is too long or a folder that may not be read.
+        return next(map(os.path.normpath, filter(os.path.exists, paths)), None)
 
     def absolute(name: str) -> str:
-        return name if "://" in name else existing(name) or str(folders[0] / Path(name).expanduser())
+        return name if "://" in name else existing(name) or str(folders[0] / from_home(name))
 
     def data(name: str) -> str | dict[str, str]:
         is_hub_name = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name) and data_format(name) not in DATA_FORMATS
@@ -43,10 +54,7 @@ def anchor_paths(values: dict[str, Any], folders: Sequence[Path]) -> None:
 
     def anchor(value: Any, key: str, table: dict[str, Any]) -> Any:
         if isinstance(value, dict):
-            is_free_form = key in FREE_FORM_TABLES or key in ("columns", "tags", "job_variables")
-            return (
-                value if is_free_form else {name: anchor(item, name, value) for name, item in value.items()}
-            )
+            return value if key in LITERAL_TABLES else {k: anchor(v, k, value) for k, v in value.items()}
         if isinstance(value, list):
             return [anchor(item, key, table) for item in value]
         if not isinstance(value, str) or not value:

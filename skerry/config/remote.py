@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from skerry.config.inference import FrozenConfig
-from skerry.config.paths import FREE_FORM_TABLES, anchor_paths
+from skerry.config.paths import LITERAL_TABLES, anchor_paths
 from skerry.config.references import CODE_KEYS, code_references, sections
 from skerry.config.schema import Config
 from skerry.errors import UserError, describe
@@ -118,7 +118,7 @@ def _upload_files(files: Mapping[str, Path], uploads: Location, suffix: str) -> 
 
 
 def _map_texts(value: Any, change: Callable[[str, str], str], key: str = "") -> Any:
-    if isinstance(value, dict) and key not in FREE_FORM_TABLES:
+    if isinstance(value, dict) and key not in LITERAL_TABLES:
         return {name: _map_texts(item, change, name) for name, item in value.items()}
     if isinstance(value, list):
         return [_map_texts(item, change, key) for item in value]

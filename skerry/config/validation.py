@@ -8,7 +8,8 @@ from pydantic import AfterValidator
 
 def _check_name(name: str) -> str:
     if not re.fullmatch(r"\w[\w.=+-]{0,99}", name):
-        raise ValueError("use up to 100 letters, digits and . _ - = +, starting with a letter or digit")
+        rule = "use up to 100 letters, digits and . _ - = +, starting with a letter or digit"
+        raise ValueError(f"{rule}, not {name[:110]!r}")
     return name
 
 
