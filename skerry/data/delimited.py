@@ -4,13 +4,18 @@ import csv
 import io
 import re
 from collections.abc import Iterator, Sequence
-from itertools import islice
+from itertools import chain, islice
 
+from skerry.config.paths import data_format
 from skerry.data.columns import column_key, require_distinct
 from skerry.errors import UserError
 
 _DELIMITERS = ",;\t|"
 _TITLE_LINES = 20
+_TOO_FEW = "each line below the header is a row with every column, and a value with a line break needs quotes"
+# A spreadsheet's label, and after it nothing but numbers. Cells are joined by tabs.
+_TOTALS = re.compile(r"\s*((grand |sub)?totals?|sum):? *\t[\W\d]*", re.IGNORECASE)
+_WHOLE_LINES = re.compile(r"(?s:.{1,65536}).*\n?")
 
 Record = tuple[int, list[str]]  # a first line's number, and cells
 
@@ -22,27 +27,46 @@ def read_delimited(text: str, needed: Sequence[str], name: str) -> Iterator[tupl
     require_distinct(filter(str.strip, header), name)
     # A header written as "a, b" shows that the space after a delimiter belongs to no value.
     spaced = len(header) > 1 and all(cell.startswith(" ") for cell in header[1:])
-    if delimiter == "\t":
-        records = _tab_records(text, len(header), name)
-    else:
-        records = list(_records(text, delimiter, name, skipinitialspace=spaced, strict=True))
-    header = next((cells for line, cells in records if line == header_line), header)
-    keys = [column_key(cell) for cell in header]
-    width = max((index + 1 for index, key in enumerate(keys) if key), default=0)
+    dialect: dict[str, object] = {"skipinitialspace": spaced and delimiter != "\t", "strict": True}
+    if delimiter == "\t" and not _uses_quoting(text, len(header), name):
+        dialect["quoting"] = csv.QUOTE_NONE
+    records = _records(text, delimiter, name, **dialect)
+    header = next((cells for line, cells in records if line >= header_line), header)
+    names = [cell.strip() for cell in header]
+    keys = list(map(_header_key, header))
+    width = max((index + 1 for index, cell in enumerate(names) if cell), default=0)
+    line, cells = 0, list[str]()
     for line, cells in records:
-        if line <= header_line or (column_key(cells[0]) == keys[0] and list(map(column_key, cells)) == keys):
-            continue
-        if len(cells) < width or "".join(cells[width:]).strip():
+        if _header_key(min(cells, key=len)) in keys:  # a quick sign that two files may have been joined
+            if (again := list(map(_header_key, cells))) == keys:
+                continue
+            if sorted(again) == sorted(keys):
+                raise UserError(f"{name} line {line} repeats the header, with the columns in another order")
+        # With one column, a delimiter at a line's end is more likely the prompt's own comma.
+        if len(cells) != width and (len(cells) < width or len(header) == 1 or "".join(cells[width:]).strip()):
+            advice = _TOO_FEW if len(cells) < width else f"a value that holds {delimiter!r} needs quotes"
             raise UserError(
-                f"{name} line {line} has {len(cells)} cells, but the header has {width}; "
-                f"a value that holds {delimiter!r} or a line break needs quotes"
+                f"{name} line {line} has {len(cells)} cells, but the header has {width}; {advice}"
             )
-        yield f"line {line}", {c.strip(): v for c, v in zip(header, cells, strict=False) if c.strip()}
+        row = dict(zip(names, cells, strict=False))
+        row.pop("", None)
+        yield f"line {line}", row
+    if width > 1 and _TOTALS.fullmatch("\t".join(cells)):
+        raise UserError(
+            f"{name} line {line} looks like a row of totals; remove it, or move it up if it is a task"
+        )
+
+
+def _header_key(cell: str) -> str:
+    """A joined file's BOM stands before the opening quote, so the quotes are read as text."""
+    return column_key(cell.strip('\ufeff"'))
 
 
 def _records(text: str, delimiter: str, name: str, **dialect: object) -> Iterator[Record]:
     """The records that are not blank."""
-    reader = csv.reader(io.StringIO(text), delimiter=delimiter, **dialect)  # type: ignore[arg-type]
+    # In pieces, since a StringIO takes four bytes for each character.
+    lines = chain.from_iterable(io.StringIO(piece[0]) for piece in _WHOLE_LINES.finditer(text))
+    reader = csv.reader(lines, delimiter=delimiter, **dialect)  # type: ignore[arg-type]
     line = 1
     try:
         for cells in reader:
@@ -53,22 +77,27 @@ def _records(text: str, delimiter: str, name: str, **dialect: object) -> Iterato
         raise UserError(f"{name} line {line} has a quote that is not closed or doubled ({error})") from None
 
 
-def _tab_records(text: str, width: int, name: str) -> list[Record]:
+def _uses_quoting(text: str, width: int, name: str) -> bool:
     """Some programs quote TSV as they do CSV, and others write a quote like any character."""
-    raw = list(_records(text, "\t", name, quoting=csv.QUOTE_NONE))
+    if not (text.startswith('"') or '\n"' in text or '\t"' in text):
+        return False
+    raw = _records(text, "\t", name, quoting=csv.QUOTE_NONE)
     try:
-        quoted = list(_records(text, "\t", name, strict=True))
+        starts = {line for line, _ in _records(text, "\t", name, strict=True)}
     except UserError:
-        if any(re.fullmatch(r'".*"".*"', cell) for _, cells in raw for cell in cells):
+        if any(cell[:1] == cell[-1:] == '"' and '""' in cell[1:-1] for _, cells in raw for cell in cells):
             raise
-        return raw
-    if width > 1 and len(raw) > len(quoted) and all(len(cells) == width for _, cells in raw):
-        starts = {line for line, _ in quoted}
-        line = next(line for line, _ in raw if line not in starts)
+        return False
+    doubtful = None
+    for line, cells in raw:
+        if width == 1 or len(cells) != width:
+            return True
+        doubtful = doubtful or (line not in starts and line)
+    if doubtful:
         raise UserError(
-            f"{name} line {line} may be a row or part of a quoted value; save the file as CSV or JSONL"
+            f"{name} line {doubtful} may be a row or part of a quoted value; save the file as CSV or JSONL"
         )
-    return quoted
+    return True
 
 
 def _find_header(text: str, needed: set[str], name: str) -> tuple[str, int, list[str]]:
@@ -87,6 +116,6 @@ def _find_header(text: str, needed: set[str], name: str) -> tuple[str, int, list
         first = [(",", line, cells) for line, cells in islice(_records(text, ",", name), 1)]
         return min(fallbacks or first or [(",", 0, [])], key=lambda option: (option[1], -len(option[2])))
     best = min(found, key=lambda option: (option[1], -len(option[2])))
-    if len(best[2]) == 1 and ".tsv" in name.lower():
+    if len(best[2]) == 1 and data_format(name) == ".tsv":
         return "\t", *best[1:]
     return best

@@ -3,16 +3,16 @@
 import json
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from io import BytesIO, TextIOWrapper
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
 import fsspec
-import pyarrow
-import pyarrow.parquet
 
+from skerry.config.parsing import JSON, decode, json_problem, parser_problem
 from skerry.config.paths import DATA_FORMATS, data_format
 from skerry.config.sources import DataSource, GymData, HubData, TasksetData
+from skerry.data.columns import column_key, require_distinct
 from skerry.data.delimited import read_delimited
 from skerry.data.generated import gym_rows, taskset_rows
 from skerry.errors import UserError, describe
@@ -39,18 +39,10 @@ def read_rows(source: DataSource, needed: Sequence[str], default_split: str) -> 
         return _numbered(_read_hub(source, default_split))
     if (kind := data_format(source)) not in DATA_FORMATS:
         raise UserError(f"{source}: a data file's name must end in one of {', '.join(DATA_FORMATS)}")
-    content = _read_bytes(source)
     if kind == ".parquet":
-        try:
-            return _numbered(pyarrow.parquet.read_table(pyarrow.BufferReader(content)).to_pylist())
-        except (pyarrow.ArrowException, OSError) as error:
-            raise UserError(f"{source} is not a Parquet file ({describe(error)})") from error
-    try:
-        text = TextIOWrapper(BytesIO(content), encoding="utf-8-sig").read()
-    except UnicodeDecodeError as error:
-        line = content.count(b"\n", 0, error.start) + 1
-        raise UserError(f"{source} line {line} is not UTF-8 text; save the file as UTF-8") from None
-    return read_delimited(text, needed, source) if kind in (".csv", ".tsv") else _read_json(text, source)
+        return _numbered(_read_parquet(_read_bytes(source), source))
+    read = read_delimited if kind in (".csv", ".tsv") else _read_json
+    return read(decode(_read_bytes(source), source), needed, source)
 
 
 def _numbered(rows: Iterable[Any]) -> Rows:
@@ -70,6 +62,21 @@ def _read_bytes(source: str) -> bytes:
         raise UserError(f"{source} cannot be read ({describe(error)})") from error
 
 
+def _read_parquet(content: bytes, name: str) -> Iterator[dict[str, Any]]:
+    import pyarrow.parquet
+
+    try:
+        file = pyarrow.parquet.ParquetFile(pyarrow.BufferReader(content))
+    except (pyarrow.ArrowException, OSError) as error:
+        raise UserError(f"{name} is not a Parquet file ({describe(error)})") from error
+    require_distinct(file.schema_arrow.names, name)
+    try:
+        for batch in file.iter_batches(4096):
+            yield from batch.to_pylist()
+    except (pyarrow.ArrowException, OSError, OverflowError, LookupError, ValueError) as error:
+        raise UserError(f"{name} cannot be read ({describe(error)})") from error
+
+
 def _read_hub(source: HubData, default_split: str) -> list[dict[str, Any]]:
     import datasets
 
@@ -85,30 +92,45 @@ def _read_hub(source: HubData, default_split: str) -> list[dict[str, Any]]:
         ) from error
 
 
-def _read_json(text: str, name: str) -> Rows:
+def _read_json(text: str, needed: Sequence[str], name: str) -> Rows:
     """Objects one after another, or one list of them, whichever suffix the file has."""
-    values = list(_json_values(text, name))
-    whole = values[0][1] if len(values) == 1 else None
-    if isinstance(whole, dict):  # {"data": [...]}, unless that list is one row's chat messages
-        lists = [v for v in whole.values() if isinstance(v, list) and v and isinstance(v[0], dict)]
-        if len(lists) == 1 and "role" not in lists[0][0] and name.lower().endswith((".json", ".json.gz")):
-            whole = lists[0]
-    return _numbered(whole) if isinstance(whole, list) else values
+    values = _json_values(text, name)
+    first = list(islice(values, 2))
+    whole = first[0][1] if len(first) == 1 else None
+    if isinstance(whole, dict) and data_format(name) == ".json":
+        whole = _unwrapped(whole, set(map(column_key, needed)), name)
+    return _numbered(whole) if isinstance(whole, list) else chain(first, values)
+
+
+def _unwrapped(whole: dict[str, Any], needed: set[str], name: str) -> Any:
+    """The list in {"data": [...]}, unless the object is itself a row that has a list."""
+
+    def is_row(table: dict[str, Any]) -> bool:
+        return needed <= set(map(column_key, table))
+
+    lists = {key: v for key, v in whole.items() if isinstance(v, list) and v and isinstance(v[0], dict)}
+    of_rows = [key for key, items in lists.items() if is_row(items[0])]
+    if len(of_rows) > 1:
+        raise UserError(
+            f"{name} has rows under {of_rows[0]!r} and under {of_rows[1]!r}; give each list a file"
+        )
+    if not (of_rows or is_row(whole)):  # for the caller to list the columns of
+        of_rows = [key for key, items in lists.items() if "role" not in items[0]]
+    return lists[of_rows[0]] if len(of_rows) == 1 else whole
 
 
 def _json_values(text: str, name: str) -> Iterator[tuple[str, Any]]:
-    decode = json.JSONDecoder().raw_decode
     line, start, end = 1, 0, 0
     while (next_start := _SPACE.match(text, end).end()) < len(text):  # type: ignore[union-attr]
         line += text.count("\n", start, next_start)
         start = next_start
         try:
-            value, end = decode(text, start)
+            value, end = JSON.raw_decode(text, start)
         except json.JSONDecodeError as error:
             # A row that is cut short is noticed only where the next one starts.
             is_cut_short = text[start] == "{" and "\n" not in text[start : error.pos].rstrip()
             at = line if is_cut_short else error.lineno
-            raise UserError(f"{name} line {at} is not valid JSON ({error.msg})") from None
+            raise UserError(f"{name} line {at} is not valid JSON ({json_problem(error)})") from None
         except (RecursionError, ValueError) as error:
-            raise UserError(f"{name} line {line} cannot be read ({describe(error)})") from None
+            raise UserError(f"{name}, in what starts on line {line}: {parser_problem(error)}") from None
         yield f"line {line}", value

@@ -1,11 +1,20 @@
 """The tasks of one file or data set."""
 
+import re
 from dataclasses import dataclass
 
 from skerry.data.columns import column_key
 from skerry.episodes import Task
 from skerry.errors import UserError
 from skerry.hashing import digest
+
+BROKEN_TEXT = "holds half of a Unicode surrogate pair"
+_SURROGATE = re.compile("[\ud800-\udfff]")
+
+
+def is_broken_text(text: str) -> bool:
+    """JSON can spell such text, and no tokenizer takes it."""
+    return not text.isascii() and bool(_SURROGATE.search(text))
 
 
 @dataclass
@@ -29,6 +38,8 @@ class TaskSet:
                     f"{self.name} {task.place}: {needed_by} needs text or a number in column "
                     f"{self.columns[key]!r}, not {repr(value)[:60]}"
                 )
+            if isinstance(value, str) and is_broken_text(value):
+                raise UserError(f"{self.name} {task.place}: column {self.columns[key]!r} {BROKEN_TEXT}")
 
     def fingerprint(self) -> str:
         rows = digest("rows", [repr(sorted(task.columns.items())) for task in self.tasks])

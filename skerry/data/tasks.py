@@ -1,18 +1,23 @@
 """Rows, checked and turned into tasks."""
 
+import gc
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from skerry.config.env import EnvConfig
+from skerry.config.limits import ROW_CHARACTERS, require_within
 from skerry.config.sources import DataSource
 from skerry.data.columns import column_key, require_distinct
-from skerry.data.files import read_rows, source_name
-from skerry.data.task_set import TaskSet
+from skerry.data.files import Rows, read_rows, source_name
+from skerry.data.task_set import BROKEN_TEXT, TaskSet, is_broken_text
 from skerry.episodes import Messages, Task
 from skerry.errors import UserError
 
 _FIELD = re.compile(r"\{\{|\}\}|\{(\w[^{}]*)\}")
-_SURROGATE = re.compile("[\ud800-\udfff]")
+# As JSON or as Python's repr, which is what becomes of messages in a CSV file.
+_MESSAGES_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']\s*:.*\}\s*\]\s*""", re.DOTALL)
 
 
 def load_tasks(source: DataSource, env: EnvConfig, default_split: str) -> TaskSet:
@@ -21,28 +26,50 @@ def load_tasks(source: DataSource, env: EnvConfig, default_split: str) -> TaskSe
     if not needed:
         raise UserError(f"the prompt_template of env {env.name!r} names no {{column}}")
     found = TaskSet(source_name(source), [], {})
-    rows = []
-    seen: set[str] = set()
-    for place, row in read_rows(source, needed, default_split):
-        if not isinstance(row, dict):
-            raise UserError(f"{found.name} {place} is not an object with columns")
-        keyed = {column_key(column): value for column, value in row.items()}
-        if len(keyed) < len(row) or not row.keys() <= seen:
-            require_distinct(row, f"{found.name} {place}")
-            seen.update(row)
-            found.columns |= {column_key(c): c for c in row if column_key(c) not in found.columns}
-        rows.append((place, keyed))
-    if not rows:
+    key, problem = column_key(needed[0]), None
+    with _collector_paused():
+        for place, row in _keyed(read_rows(source, needed, default_split), found):
+            try:
+                require_within(row, ROW_CHARACTERS)
+                prompt = fill_template(template, row) if template else _column_prompt(row.get(key))
+                found.tasks.append(Task(_check_prompt(prompt), row, place))
+            except ValueError as error:  # held back, since a column that no row has is the likelier cause
+                problem = problem or f"{found.name} {place}: {error}"
+                if all(column_key(column) in found.columns for column in needed):
+                    break
+    if not (found.tasks or problem):
         raise UserError(f"{found.name} has no rows")
     for column in needed:
         found.require_column(column, "prompt_column" if template is None else "prompt_template")
-    for place, row in rows:
-        try:
-            prompt = row.get(column_key(needed[0])) if template is None else fill_template(template, row)
-            found.tasks.append(Task(_check_prompt(prompt), row, place))
-        except ValueError as error:
-            raise UserError(f"{found.name} {place}: {error}") from None
+    if problem:
+        raise UserError(problem)
     return found
+
+
+def _keyed(rows: Rows, found: TaskSet) -> Iterator[tuple[str, dict[str, Any]]]:
+    """The rows with each column under its key. The columns are noted in `found`."""
+    keys_of: dict[tuple[str, ...], list[str]] = {}
+    for place, row in rows:
+        if not isinstance(row, dict):
+            raise UserError(f"{found.name} {place} is not an object with columns")
+        if (keys := keys_of.get(names := tuple(row))) is None:
+            require_distinct(names, f"{found.name} {place}")
+            keys = keys_of[names] = list(map(column_key, names))
+            for key, name in zip(keys, names, strict=True):
+                found.columns.setdefault(key, name)
+        yield place, dict(zip(keys, row.values(), strict=True))
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Rows make no cycles, but as they pile up, the garbage collector would walk them again and again."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
 
 
 def template_fields(template: str) -> list[str]:
@@ -53,18 +80,27 @@ def fill_template(template: str, row: dict[str, Any]) -> str:
     def replace(match: re.Match[str]) -> str:
         if match[1] is None:
             return match[0][0]
-        if (value := row.get(column_key(match[1]))) is None:
+        if (value := row.get(column_key(match[1]))) is None or value != value:  # pandas writes NaN
             raise ValueError(f"the template needs {match[1]!r}, which is missing")
         return str(value)
 
     return _FIELD.sub(replace, template)
 
 
+def _column_prompt(value: Any) -> Any:
+    if isinstance(value, str) and _MESSAGES_AS_TEXT.fullmatch(value):
+        raise ValueError(
+            "the prompt is text that spells a list of chat messages. Keep messages as lists, in JSONL or "
+            "Parquet; or, to send this very text, name the column in a prompt_template"
+        )
+    return value
+
+
 def _check_prompt(prompt: Any) -> str | Messages:
-    if prompt is None or prompt == [] or (isinstance(prompt, str) and not prompt.strip()):
-        raise ValueError("the prompt is missing or empty")
-    if isinstance(prompt, str):
+    if isinstance(prompt, str) and prompt.strip():
         return _check_text(prompt)
+    if prompt is None or prompt == [] or isinstance(prompt, str):
+        raise ValueError("the prompt is missing or empty")
     if not isinstance(prompt, list):
         raise ValueError(f"the prompt must be text or a list of chat messages, not {repr(prompt)[:60]}")
     return check_messages(prompt, "prompt")
@@ -87,6 +123,6 @@ def check_messages(messages: list[Any], what: str) -> Messages:
 
 
 def _check_text(text: str) -> str:
-    if not text.isascii() and _SURROGATE.search(text):
-        raise ValueError("the prompt holds half of a Unicode surrogate pair")
+    if is_broken_text(text):
+        raise ValueError(f"the prompt {BROKEN_TEXT}")
     return text

@@ -1,6 +1,7 @@
 """What `skerry check` finds out about a config without loading weights."""
 
 import logging
+from collections import Counter
 from contextlib import closing
 from pathlib import Path
 from statistics import median
@@ -65,12 +66,11 @@ def check_config(config: Config) -> CheckReport:
             runtime.wait(plan.setup(LocalFrozenHost(config.trainer, runtime.compute)))
         finally:
             runtime.wait(plan.aclose())
-    resolved = plan.resolve()
     return CheckReport(
         spec_sha256=spec.sha256,
         model=config.model,
         device=str(device),
-        dtype=resolved.dtype,
+        dtype=plan.dtype_name,
         inference=plan.inference.type,
         memory=estimate(plan, device, plan.dtype),
         gpu_memory=estimate(plan, torch.device("cuda"), torch.bfloat16),
@@ -93,13 +93,14 @@ def _with_data_at_hand(config: Config) -> Config:
 def _report(env: TrainEnv) -> EnvReport:
     measured = env.tasks[:: -(-len(env.tasks) // _MEASURED_PROMPTS)]
     lengths = [len(env.renderer.encode(task.prompt)) for task in measured]
-    trained = {str(task.prompt) for task in env.tasks}
+    held_out = Counter(str(task.prompt) for task in env.eval_tasks)
+    also_trained = held_out.keys() & (str(task.prompt) for task in env.tasks)
     return EnvReport(
         name=env.name,
         train_rows=len(env.tasks),
         eval_rows=len(env.eval_tasks),
         too_long=env.too_long,
-        overlap=sum(str(task.prompt) in trained for task in env.eval_tasks),
+        overlap=sum(held_out[prompt] for prompt in also_trained),
         rendered_prompt=env.renderer.render(env.tasks[0].prompt),
         prompt_tokens={"min": min(lengths), "median": median(lengths), "max": max(lengths)},
         trials=env.trials,

@@ -1,3 +1,4 @@
+import gc
 import gzip
 import json
 from pathlib import Path
@@ -15,6 +16,7 @@ from skerry.errors import UserError
 ROWS = [{"prompt": 'Say "é", twice;\nplease', "answer": "007"}, {"prompt": "NA", "answer": "1.50"}]
 CSV = 'prompt,answer\n"Say ""é"", twice;\nplease",007\nNA,1.50\n'
 SEMICOLONS = 'prompt;answer\n"Say ""é"", twice;\nplease";007\nNA;1.50\n'
+CHAT = [{"role": "user", "content": "Hi"}]
 JSONL = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
 
 
@@ -28,7 +30,7 @@ def read(name, content=None, **settings):
 
 def parquet(rows):
     buffer = pa.BufferOutputStream()
-    pq.write_table(pa.Table.from_pylist(rows), buffer)
+    pq.write_table(pa.Table.from_pylist(rows) if isinstance(rows, list) else rows, buffer)
     return buffer.getvalue().to_pybytes()
 
 
@@ -43,6 +45,8 @@ FORMS = {
     "title.csv": "My tasks,\n\n" + CSV,
     "index.csv": ',prompt,answer,\n0,"Say ""é"", twice;\nplease",007,\n1,NA,1.50,\n',
     "joined.csv": CSV.replace("NA,", "prompt,answer\nNA,"),
+    "joined with BOMs.csv": CSV.replace("NA,", '\ufeff"prompt","answer"\nNA,'),
+    "~tasks.csv": CSV,
     "plain.tsv": 'prompt\tanswer\n"Say ""é"", twice;\nplease"\t007\nNA\t1.50',
     "zipped.csv.gz": gzip.compress(CSV.encode(), mtime=0),
     "plain.jsonl": JSONL,
@@ -51,6 +55,7 @@ FORMS = {
     "list.json": json.dumps(ROWS, indent=2),
     "lines.json": JSONL,
     "wrapped.json": json.dumps({"version": 1, "data": ROWS}),
+    "wrapped with more.json": json.dumps({"authors": [{"team": "a"}], "data": ROWS}),
     "plain.parquet": parquet(ROWS),
 }
 
@@ -116,6 +121,67 @@ def test_a_link_is_read_by_its_own_name(project):
     assert [task.columns for task in read("link.csv")] == ROWS
 
 
+@pytest.mark.parametrize(
+    ("content", "prompts"),
+    [
+        ("prompt,answer\ntotal,latot\n", ["total"]),
+        ("prompt,answer\nsum,3\nab,2\n", ["sum", "ab"]),
+        ("prompt\nTotal\n", ["Total"]),
+    ],
+)
+def test_a_task_may_read_total(project, content, prompts):
+    assert [task.prompt for task in read("t.csv", content)] == prompts
+
+
+def test_a_lone_json_row_that_holds_a_list_is_a_row(project):
+    row = {"prompt": "Sort", "tests": [{"input": "2 1"}]}
+    assert [task.columns for task in read("t.json", json.dumps(row))] == [row]
+
+
+def test_a_template_sends_text_that_spells_messages_and_refuses_nan(project):
+    text = json.dumps(CHAT)
+    assert read("t.jsonl", json.dumps({"q": text}), prompt_template="{q}")[0].prompt == text
+    with pytest.raises(UserError, match="line 1: the template needs 'q', which is missing"):
+        read("t.jsonl", '{"q": NaN}', prompt_template="Say {q}")
+
+
+def test_a_needed_value_that_no_tokenizer_takes_is_named(project):
+    Path("train.jsonl").write_text('{"prompt": "a", "answer": "\\ud83d"}')
+    (env,) = load_config("config.toml").envs
+    with pytest.raises(UserError, match="line 1: column 'answer' holds half of a Unicode surrogate pair"):
+        load_tasks(env.data, env, "train").require_values("answer", "sft")
+
+
+@pytest.mark.parametrize("suffix", ["csv", "jsonl", "parquet"])
+def test_a_row_may_be_as_large_as_the_limit_and_no_larger(project, monkeypatch, suffix):
+    def content(size):
+        row = {"prompt": "a", "tests": "b" * (size - 1)}
+        forms = {
+            "csv": f"prompt,tests\na,{row['tests']}",
+            "jsonl": json.dumps(row),
+            "parquet": parquet([row]),
+        }
+        return forms[suffix]
+
+    monkeypatch.setattr("skerry.data.tasks.ROW_CHARACTERS", 200_000)
+    assert len(read(f"t.{suffix}", content(200_000))[0].columns["tests"]) == 199_999
+    with pytest.raises(UserError, match=r"(line|row) \d: its values hold 200,001 characters"):
+        read(f"t.{suffix}", content(200_001))
+    assert gc.isenabled()
+
+
+def test_a_row_may_be_as_deep_and_its_number_as_long_as_the_limits(project):
+    (task,) = read("t.jsonl", f'{{"prompt": "a", "n": {"9" * 4300}, "x": {"[" * 99}{"]" * 99}}}')
+    assert (task.columns["n"], repr(task.columns["x"])) == (10**4300 - 1, "[" * 99 + "]" * 99)
+
+
+def test_a_long_csv_keeps_values_with_line_breaks_and_their_lines(project):
+    tasks = read("t.csv", "prompt,answer\n" + "".join(f'"Say\n{n}\u2028",{n}\n' for n in range(20_000)))
+    assert [(t.prompt, t.place) for t in tasks] == [
+        (f"Say\n{n}\u2028", f"line {2 * n + 2}") for n in range(20_000)
+    ]
+
+
 def test_tsv_that_never_quotes_keeps_its_quotes(project):
     assert read("t.tsv", 'prompt\tanswer\n"Hi" he said\t1\n')[0].prompt == '"Hi" he said'
 
@@ -144,7 +210,26 @@ def test_tsv_that_never_quotes_keeps_its_quotes(project):
         ("t.jsonl", '{"prompt": "a"}\n[1]\n', "line 2 is not an object"),
         ("t.jsonl", '{"prompt": [{"role": "user"}]}', "message 1 of the prompt needs"),
         ("t.jsonl", '{"prompt": "\\ud800"}', "surrogate"),
-        ("t.json", "[" * 100_000, "line 1 cannot be read"),
+        ("t.json", "[" * 100_000, "line 1: lists and tables are nested more than 100 deep"),
+        ("t.jsonl", f'{{"prompt": "a", "x": {"[" * 100}{"]" * 100}}}', "line 1: lists and tables are nested"),
+        ("t.jsonl", f'{{"prompt": "a"}}\n{{"x": {"9" * 4301}}}', "line 2: a whole number has more than"),
+        ("t.jsonl", '{"prompt": "a", "prompt": "b"}', "line 1: an object has the key 'prompt' twice"),
+        ("t.json", json.dumps({"train": ROWS, "test": ROWS}), "rows under 'train' and under 'test'"),
+        ("t.json", '{"data": [{"question": "a"}]}', "it has 'question'"),
+        ("t.jsonl", '{"text": "a"}\n{"prompt": "b"}', "line 1: the prompt is missing"),
+        ("t.csv", "prompt,answer\na,1\nanswer,prompt\n2,b\n", "line 3 repeats the header, with the columns"),
+        ("t.csv", "prompt,answer,score\na,b,1.5\nTotal,,1.5\n\n", "line 3 looks like a row of totals"),
+        ("t.json", '[{"prompt": "a"},\n]', "line 2 is not valid JSON (a comma is not allowed before ])"),
+        ("t.jsonl", '// Tasks\n{"prompt": "a"}', "line 1 is not valid JSON (comments are not allowed)"),
+        ("t.jsonl", "{'prompt': 'a'}", "text needs double quotes"),
+        ("t.jsonl", '{"prompt": \u201ca\u201d}', "the character there is LEFT DOUBLE QUOTATION MARK"),
+        ("t.csv", "prompt\nHi\nDear Sir,\n", "line 3 has 2 cells, but the header has 1"),
+        ("t.csv", "```csv\nprompt\nHi\n```\n", "starts with a Markdown code fence"),
+        ("t.csv", f'prompt\n"{CHAT}"\n', "line 2: the prompt is text that spells"),
+        ("t.jsonl", json.dumps({"prompt": json.dumps(CHAT, indent=1)}), "spells a list of chat messages"),
+        ("t.csv", b"\xef\xbb\xbfprompt\na\n\xe9\n", "line 3 is not UTF-8"),
+        ("t.parquet", parquet(pa.table([["a"], ["b"]], ["prompt"] * 2)), "name the same column"),
+        ("t.parquet", parquet(pa.table({"prompt": pa.array([2**30], pa.date32())})), "cannot be read"),
         ("t.jsonl.gz", b"not gzip", "cannot be read"),
         ("t.parquet", b"not parquet", "not a Parquet file"),
         ("t.xlsx", b"", "must end in one of"),
