@@ -29,6 +29,13 @@ configure_libraries()
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if {"vllm_executable", "cluster", "programs", "shared_programs"} & set(item.fixturenames):
+            item.add_marker(pytest.mark.slow)
+
+
 @pytest.fixture(scope="session")
 def model(tmp_path_factory):
     from tiny import save_model
