@@ -8,10 +8,12 @@ import torch
 from skerry.inference.cache import Cache
 from skerry.inference.earlier_turns import EarlierTurns
 from skerry.inference.sequences import Decoding, draw_tokens
+from skerry.model.cpu import pack, using
 from skerry.model.policy import Policy
 from skerry.model.tree import Ids, PrefixTree, split_into_trees
 
 PREFILL_TOKENS = {"cpu": 1024, "cuda": 16384}
+_PACKING_PAYS_FROM = 40  # tokens
 
 Row = list[Decoding]
 
@@ -39,10 +41,12 @@ def decode_tuned(
         states = earlier.last_states(tree, sequences, partial(cache.prefill, tree, part))
         last_states.update(zip(part, states, strict=True))
         yield True
-    hidden = torch.stack([last_states[index] for index in range(len(prompts))])
+    logits = policy.logits(torch.stack([last_states[index] for index in range(len(prompts))]))
 
+    is_long = max_tokens >= _PACKING_PAYS_FROM and not wave[0].request.multi_turn  # which may give way
+    packed = pack(policy.module, len(wave)) if is_long and len(wave) > 4 else {}
     for drawn in range(1, max_tokens + 1):
-        draw_tokens(policy.logits(hidden), rows)
+        draw_tokens(logits, rows)
         left = sum(not member.done for row in rows for member in row)
         stops = not left or gives_way(drawn, left)
         for index, row in enumerate(rows):
@@ -53,11 +57,13 @@ def decode_tuned(
             return
         rows = _regroup(rows, cache)
         leaders = [row[0] for row in rows]
-        hidden = policy.hidden_states(
-            [leader.completion.ids[-1] for leader in leaders],
-            [len(leader.request.prompt) + len(leader.completion.ids) - 1 for leader in leaders],
-            cache.decode([prompt_of[leader] for leader in leaders]),
-        )
+        with using(packed):
+            hidden = policy.hidden_states(
+                [leader.completion.ids[-1] for leader in leaders],
+                [len(leader.request.prompt) + len(leader.completion.ids) - 1 for leader in leaders],
+                cache.decode([prompt_of[leader] for leader in leaders]),
+            )
+            logits = policy.logits(hidden)
 
 
 def _regroup(rows: list[Row], cache: Cache) -> list[Row]:

@@ -2,6 +2,9 @@
 
 import ctypes
 import platform
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import partial
 from typing import Any
 
@@ -10,6 +13,10 @@ from torch import Tensor, nn
 from torch.nn.functional import linear, pad
 
 _FEW_ROWS = 128
+MOST_PACKED_BYTES = 2e9  # a larger model gains too little for a second copy of its weights
+
+Packed = dict[nn.Module, Tensor]
+_packed: ContextVar[Packed | None] = ContextVar("packed", default=None)
 
 
 def keep_freed_memory() -> None:
@@ -32,8 +39,32 @@ def tune_layers(module: nn.Module) -> None:
             layer.sparse = True  # or each micro-batch fills a gradient as large as the vocabulary
 
 
+def pack(module: nn.Module, rows: int) -> Packed:
+    """Copies of the tuned layers' weights in oneDNN's own layout, in which about that many rows go faster."""
+    layers = [layer for layer in module.modules() if getattr(layer.forward, "func", None) is _linear]
+    weights = {layer: layer.get_parameter("weight") for layer in layers}
+    if (
+        sum(w.nbytes for w in weights.values()) > MOST_PACKED_BYTES
+        or not torch.backends.mkldnn.is_available()
+    ):
+        return {}
+    return {layer: torch.ops.mkldnn._reorder_linear_weight(weight, rows) for layer, weight in weights.items()}
+
+
+@contextmanager
+def using(packed: Packed) -> Iterator[None]:
+    """Around forward passes that need no gradient, while the weights are as they were packed."""
+    token = _packed.set(packed)
+    try:
+        yield
+    finally:
+        _packed.reset(token)
+
+
 def _linear(layer: nn.Linear, inputs: Tensor) -> Tensor:
     weight, bias = layer.weight, layer.bias
+    if packed := _packed.get():
+        return torch.ops.mkldnn._linear_pointwise(inputs, packed[layer], bias, "none", [], "")
     if torch.is_grad_enabled() and weight.grad is not None:
         return _LinearIntoGrad.apply(inputs, weight, bias)
     rows = inputs.reshape(-1, inputs.shape[-1])

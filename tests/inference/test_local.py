@@ -16,11 +16,13 @@ from tiny import (
 )
 
 from skerry.config.inference import LocalInferenceConfig
+from skerry.config.schema import LoraConfig
 from skerry.episodes import Request
 from skerry.errors import UserError
 from skerry.inference.compute import Compute
 from skerry.inference.local import LocalEngine
 from skerry.inference.sequences import quantiles
+from skerry.model import cpu
 from skerry.model.policy import Policy
 
 
@@ -34,6 +36,24 @@ def test_greedy_output_is_transformers_own(architecture):
             ids, attention_mask=torch.ones_like(ids), max_new_tokens=12, do_sample=False
         )
         assert completion.ids == expected[0, ids.shape[1] :].tolist()
+
+
+@pytest.mark.parametrize(
+    ("architecture", "lora"),
+    [("llama", None), ("qwen2", None), ("gpt2", None), ("qwen3", LoraConfig(rank=4))],
+)
+def test_a_long_wave_on_packed_weights_draws_the_same_tokens_and_follows_an_update(
+    architecture, lora, monkeypatch
+):
+    policy, requests = make_policy(architecture, stop_ids=(), lora=lora), make_requests(max_tokens=40)
+    before = generate(policy, requests)
+    for parameter in policy.module.parameters():
+        parameter.data += 0.05 * torch.randn(parameter.shape)
+    packed = generate(policy, requests)
+    monkeypatch.setattr(cpu, "MOST_PACKED_BYTES", 0)
+    for old, ours, plain in zip(before, packed, generate(policy, requests), strict=True):
+        assert old.ids != ours.ids == plain.ids
+        assert ours.logprobs == pytest.approx(plain.logprobs, abs=1e-4)
 
 
 def test_tokens_follow_the_tempered_distribution():
