@@ -11,7 +11,7 @@ ROOT = Path(__file__).resolve().parents[1]
 BIN = ROOT / ".venv" / "bin"
 COMMANDS = {
     "quickstart": (".", [BIN / "skerry", "train", "quickstart"]),
-    "test": (".[dev]", [BIN / "pytest", "--numprocesses=2", "--dist=loadfile", "-m", "not slow"]),
+    "test": (".[dev]", [BIN / "pytest", "--numprocesses=2", "-m", "not slow"]),
     "benchmark": (".[benchmark]", [BIN / "python", ROOT / "benchmarks" / "compare.py"]),
 }
 

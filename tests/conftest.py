@@ -32,8 +32,10 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
-        if {"vllm_executable", "cluster", "programs", "shared_programs"} & set(item.fixturenames):
+        servers = {"vllm_executable", "cluster", "programs", "shared_programs"}
+        if servers & set(item.fixturenames) or "[vllm" in item.name:
             item.add_marker(pytest.mark.slow)
+    items.sort(key=lambda item: item.path.name != "test_deployments.py")  # the longest file starts first
 
 
 @pytest.fixture(scope="session")
