@@ -17,7 +17,7 @@ from skerry.config.env import EnvConfig
 from skerry.config.environments import CustomEnvironmentConfig
 from skerry.envs.interface import Answer
 from skerry.envs.play import Play, Player, Stage
-from skerry.envs.worker import Blueprint, serve_episode
+from skerry.envs.worker import EnvironmentCode, serve_episode
 from skerry.episodes import Episode, Message
 from skerry.errors import UserError
 from skerry.processes import Child
@@ -36,9 +36,9 @@ class HostedPlayer(Player):
     def __init__(self, config: EnvConfig) -> None:
         super().__init__(config)
         own = config.environment if isinstance(config.environment, CustomEnvironmentConfig) else None
-        self._blueprint = Blueprint(config.tools, own.import_path if own else None, own.args if own else {})
-        self.tools = self._blueprint.toolbox.schemas
-        self.gives_reward = bool(own) or self._blueprint.toolbox.gives_reward
+        self._code = EnvironmentCode(config.tools, own.import_path if own else None, own.args if own else {})
+        self.tools = self._code.toolbox.schemas
+        self.gives_reward = bool(own) or self._code.toolbox.gives_reward
         self._worker: tuple[Child, socket.socket] | None = None
 
     async def start(self) -> None:
@@ -46,7 +46,7 @@ class HostedPlayer(Player):
             self._worker = _, control = start_worker("skerry.envs.worker")
             try:
                 async with asyncio.timeout(IMPORT_SECONDS):
-                    problem = await DriverEnd(control).ask((sys.path, self._blueprint.arguments))
+                    problem = await DriverEnd(control).ask((sys.path, self._code.arguments))
             except (TimeoutError, ConnectionError):
                 problem = f"importing the environment of env {self.config.name!r} hung or crashed its worker"
             if problem:
@@ -75,7 +75,7 @@ class HostedPlayer(Player):
         ours, theirs = socket.socketpair()
         if not self._worker:
             # A daemon, since one that hangs can only be abandoned.
-            threading.Thread(target=serve_episode, args=[self._blueprint, theirs], daemon=True).start()
+            threading.Thread(target=serve_episode, args=[self._code, theirs], daemon=True).start()
             return ours
         with theirs:
             try:

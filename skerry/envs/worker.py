@@ -21,8 +21,8 @@ from skerry.user_code import describe_with_line, import_object, source_file
 Report = tuple[Literal["answer", "error", "misuse", "closed"], Any]
 
 
-class Blueprint:
-    """An environment's code, imported and checked."""
+class EnvironmentCode:
+    """Imported and checked."""
 
     def __init__(self, tools: list[str], import_path: str | None, args: dict[str, Any]) -> None:
         self.arguments = tools, import_path, args
@@ -51,9 +51,9 @@ class Blueprint:
         )
 
 
-def serve_episode(blueprint: Blueprint, connection: socket.socket) -> None:
+def serve_episode(code: EnvironmentCode, connection: socket.socket) -> None:
     """Answer `reset` and `step` until the driver hangs up or interrupts, and then close."""
-    driver, environment = WorkerEnd(connection), CheckedEnvironment(blueprint.make)
+    driver, environment = WorkerEnd(connection), CheckedEnvironment(code.make)
 
     def attempt(method: str, *arguments: Any) -> Report:
         try:
@@ -61,7 +61,7 @@ def serve_episode(blueprint: Blueprint, connection: socket.socket) -> None:
         except Misuse as error:
             return "misuse", str(error)
         except (Exception, SystemExit, CancelledError) as error:
-            return "error", f"raised {describe_with_line(error, blueprint.file)} in {method}"
+            return "error", f"raised {describe_with_line(error, code.file)} in {method}"
 
     with connection, suppress(ConnectionError):
         with suppress(EOFError, ConnectionError, KeyboardInterrupt):
@@ -74,7 +74,7 @@ def _fork_episodes(control: socket.socket) -> None:
     driver = WorkerEnd(control)
     sys.path[:], arguments = driver.receive()
     try:
-        blueprint = Blueprint(*arguments)
+        code = EnvironmentCode(*arguments)
     except UserError as error:
         return driver.send(str(error))
     driver.send(None)
@@ -84,12 +84,12 @@ def _fork_episodes(control: socket.socket) -> None:
             if os.fork() == 0:
                 try:
                     control.close()
-                    _become_episode(blueprint, connection)
+                    _become_episode(code, connection)
                 finally:
                     os._exit(0)
 
 
-def _become_episode(blueprint: Blueprint, connection: socket.socket) -> None:
+def _become_episode(code: EnvironmentCode, connection: socket.socket) -> None:
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     connection.set_inheritable(False)
@@ -101,7 +101,7 @@ def _become_episode(blueprint: Blueprint, connection: socket.socket) -> None:
     if "torch" in sys.modules:
         sys.modules["torch"].manual_seed(seed)
     driver.send(os.getpid())
-    serve_episode(blueprint, connection)
+    serve_episode(code, connection)
 
 
 if __name__ == "__main__":

@@ -33,8 +33,8 @@ class Estimate(BaseModel):
     checkpoint_gb: float
 
 
-def estimate(plan: Blueprint, device: torch.device, dtype: torch.dtype) -> Estimate:
-    config, module, width = plan.config, plan.model.empty_module(), dtype.itemsize
+def estimate(blueprint: Blueprint, device: torch.device, dtype: torch.dtype) -> Estimate:
+    config, module, width = blueprint.config, blueprint.model.empty_module(), dtype.itemsize
     parameters = module.num_parameters()
     if config.lora:
         with torch.device("meta"):
@@ -47,13 +47,13 @@ def estimate(plan: Blueprint, device: torch.device, dtype: torch.dtype) -> Estim
         held, trained = held + module.num_parameters(), trained + module.num_parameters(only_trainable=True)
     state = held * width + trained * (12 if width == 4 else 16)
 
-    shape = plan.model.config.get_text_config()
+    shape = blueprint.model.config.get_text_config()
     inner = getattr(shape, "intermediate_size", None) or 4 * shape.hidden_size
     layer, layers = 12 * shape.hidden_size + 4 * inner, shape.num_hidden_layers
     per_token = (
         layers * shape.hidden_size + 2 * layer if config.trainer.activation_checkpointing else layers * layer
     )
-    tokens = max(plan.longest_sequence, micro_batch_tokens(config.trainer, device))
+    tokens = max(blueprint.longest_sequence, micro_batch_tokens(config.trainer, device))
     logits = (
         min(tokens * shape.vocab_size, KEPT_CHUNKS * CHUNK_LOGITS[device.type])
         + 3 * CHUNK_LOGITS[device.type]
@@ -61,16 +61,20 @@ def estimate(plan: Blueprint, device: torch.device, dtype: torch.dtype) -> Estim
     activations = tokens * per_token * width + 4 * logits
 
     step_tokens = config.groups_per_step * (
-        plan.longest_sequence + config.group_size * config.sampling.max_tokens
+        blueprint.longest_sequence + config.group_size * config.sampling.max_tokens
     )
     cache = step_tokens * 2 * prod(cache_shape(shape)) * width
-    if isinstance(plan.inference, VllmConfig):
-        sampler = 0.0 if plan.inference.urls else parameters * width + cache
+    if isinstance(blueprint.inference, VllmConfig):
+        sampler = 0.0 if blueprint.inference.urls else parameters * width + cache
     else:
-        sampler = min(cache, cache_bytes(plan.inference, plan.device)) if device == plan.device else cache
+        sampler = (
+            min(cache, cache_bytes(blueprint.inference, blueprint.device))
+            if device == blueprint.device
+            else cache
+        )
     frozen = width * sum(
         source.empty_module().num_parameters() + step_tokens * 2 * prod(cache_shape(source.config))
-        for _, source in plan.hosted_frozen
+        for _, source in blueprint.hosted_frozen
     )
     return Estimate(
         parameters=parameters,
@@ -85,36 +89,38 @@ def estimate(plan: Blueprint, device: torch.device, dtype: torch.dtype) -> Estim
     )
 
 
-def plan_serving(plan: Blueprint, settings: VllmConfig, beside_trainer: bool = True) -> Serving:
+def plan_serving(blueprint: Blueprint, settings: VllmConfig, beside_trainer: bool = True) -> Serving:
     """vLLM takes GPUs of its own if there are enough, and else shares the trainer's."""
-    config, gpus, share, sleeps = plan.config, [], 0.9, bool(settings.sleep) and beside_trainer
-    if plan.device.type == "cuda" and not settings.urls:
+    config, gpus, share, sleeps = blueprint.config, [], 0.9, bool(settings.sleep) and beside_trainer
+    if blueprint.device.type == "cuda" and not settings.urls:
         visible = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
         names = [visible[i] if visible[0] else str(i) for i in range(torch.cuda.device_count())]
-        first = plan.device.index or 0 if plan.devices == 1 else 0
-        own = names[first : first + plan.devices] if beside_trainer else []
+        first = blueprint.device.index or 0 if blueprint.devices == 1 else 0
+        own = names[first : first + blueprint.devices] if beside_trainer else []
         gpus = sorted(names, key=own.__contains__)[: settings.tensor_parallel_size]
         if set(own) & set(gpus):
             sleeps = not config.max_policy_age if settings.sleep is None else settings.sleep
-            needs = estimate(plan, plan.device, plan.dtype)
+            needs = estimate(blueprint, blueprint.device, blueprint.dtype)
             taken = (
-                needs.state_gb / plan.devices
+                needs.state_gb / blueprint.devices
                 + needs.frozen_gb
                 + (0 if sleeps else needs.activations_gb)
                 + _GPU_SLACK_GB
             )
-            share = min(share, 1 - taken * 1e9 / torch.cuda.get_device_properties(plan.device).total_memory)
+            share = min(
+                share, 1 - taken * 1e9 / torch.cuda.get_device_properties(blueprint.device).total_memory
+            )
             if share < 0.05 and not settings.gpu_memory_utilization:
                 raise UserError(
                     f"the trainer needs about {taken:.0f} GB, which leaves vLLM no room on its GPU"
                 )
     return Serving(
-        model=plan.model,
-        dtype=plan.dtype_name,
+        model=blueprint.model,
+        dtype=blueprint.dtype_name,
         # Scoring a whole sequence asks for one token more.
-        context_length=min(max(plan.longest_sequence + 1, 128), plan.model.context_length or 2**62),
+        context_length=min(max(blueprint.longest_sequence + 1, 128), blueprint.model.context_length or 2**62),
         lora_rank=config.lora.rank if config.lora else None,
-        lora_layers=plan.lora_layers,
+        lora_layers=blueprint.lora_layers,
         top_k=max(config.sampling_for(env).top_k for env in config.envs),
         gpus=tuple(gpus),
         gpu_share=settings.gpu_memory_utilization or share,
