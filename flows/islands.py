@@ -20,7 +20,7 @@ from skerry.monitors.mlflow_islands import MlflowIslandsMonitor
 from skerry.monitors.rounds import describe_outcome, describe_round
 from skerry.processes import threads_for_each
 from skerry.store.islands_status import IslandsStatus, read_islands_status
-from skerry.sync.islands_run import newest_round, open_islands
+from skerry.sync.islands_run import merged_rounds, open_islands
 from skerry.tasks.sync import export_global_model, merge_round, start_islands
 
 
@@ -32,7 +32,7 @@ def islands(config: ConfigParameter, overrides: OverridesParameter = None) -> Is
         config: A recipe's name, or the URI that `skerry deploy CONFIG` printed.
         overrides: Settings to change, such as `islands.sync_every=8` or `islands.members.east.pool=site-a`.
     """
-    return drive(config, overrides, partial(_sync, config, overrides), newest_round, on_workers="embedded")
+    return drive(config, overrides, partial(_sync, config, overrides), merged_rounds, on_workers="embedded")
 
 
 def _sync(source: ConfigParameter, overrides: OverridesParameter, settings: Config) -> IslandsStatus:

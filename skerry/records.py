@@ -3,8 +3,15 @@
 import re
 from collections.abc import Sequence
 from statistics import fmean
+from typing import Any
 
 from pydantic import BaseModel
+
+
+class Subscriptable(BaseModel):
+    def __getitem__(self, key: str) -> Any:
+        """The fields as `skerry status --json` has them."""
+        return self.model_dump(include={key})[key]
 
 
 class StepRecord(BaseModel):

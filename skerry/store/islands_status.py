@@ -1,12 +1,11 @@
 """A run of islands as `skerry status` reports it."""
 
 from statistics import fmean
-from typing import Any
 
 from pydantic import BaseModel
 
 from skerry.hashing import digest
-from skerry.records import StepRecord
+from skerry.records import StepRecord, Subscriptable
 from skerry.storage.location import in_threads
 from skerry.store.islands_store import IslandsStore
 from skerry.store.rounds import GlobalEval, Member, Round
@@ -32,7 +31,7 @@ class IslandSummary(BaseModel):
     steps: list[StepRecord]
 
 
-class IslandsStatus(BaseModel):
+class IslandsStatus(Subscriptable):
     run: str
     id: str
     state: State
@@ -48,10 +47,6 @@ class IslandsStatus(BaseModel):
     islands: list[IslandSummary]
     rounds: list[RoundSummary]
     rejected: dict[str, str]  # pushes, with the reason
-
-    def __getitem__(self, key: str) -> Any:
-        """The fields as `skerry status --json` has them."""
-        return self.model_dump(include={key})[key]
 
 
 def summarize(round: Round) -> RoundSummary:

@@ -77,6 +77,10 @@ class IslandsStore:
     def round_numbers(self) -> list[int]:
         return [number for number, _ in numbered(self.root / "rounds")]
 
+    def newest_number(self) -> int:
+        """-1 until the starting weights are committed."""
+        return max(self.round_numbers(), default=-1)
+
     def sealed_round(self, number: int) -> tuple[Round, str]:
         """Raises FileNotFoundError until it is committed."""
         return read_sealed(self._record(number), Round)
@@ -89,7 +93,7 @@ class IslandsStore:
 
     def newest_round(self, known: int | None = None) -> Round | None:
         """Knowing a recent one spares listing them all."""
-        number = max(self.round_numbers(), default=-1) if known is None else known
+        number = self.newest_number() if known is None else known
         while self.has_round(number + 1):
             number += 1
         return self.round(number) if number >= 0 else None

@@ -27,7 +27,7 @@ def audit(store: IslandsStore) -> Audit:
     try:
         info = store.require_info()
         link, kept_from = store.info_sha256(), _kept_from(store)
-        for number in range(max(store.round_numbers(), default=-1) + 1):
+        for number in range(store.newest_number() + 1):
             round, sha256 = store.sealed_round(number)
             if (round.number, round.previous_sha256) != (number, link):
                 raise Damaged(
@@ -52,7 +52,7 @@ def _kept_from(store: IslandsStore) -> int:
     try:
         return newest.kept_from if (newest := store.newest_round()) else 0
     except Damaged:  # it is named when its turn comes
-        return max(store.round_numbers())
+        return store.newest_number()
 
 
 def _check_files(store: IslandsStore, info: IslandsInfo, round: Round, must_exist: bool) -> None:

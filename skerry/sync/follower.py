@@ -99,7 +99,7 @@ class Follower:
             try:
                 return self._whole(round)
             except FileNotFoundError:  # pruned, unless no round has come since
-                if self._store.round_numbers()[-1] == round.number:
+                if self._store.newest_number() == round.number:
                     raise
 
     def _whole(self, round: Round) -> View:

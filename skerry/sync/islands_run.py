@@ -90,15 +90,15 @@ def open_islands(
         store.write_syncer(record)
 
 
-def newest_round(root: Location) -> int:
-    return max(IslandsStore(root).round_numbers(), default=0)
+def merged_rounds(root: Location) -> int:
+    return max(0, IslandsStore(root).newest_number())
 
 
 def _take_up(store: IslandsStore, info: IslandsInfo) -> None:
     """A run that has merged nothing starts over under changed settings."""
     stored = store.info()
     changes = info.contracts.differences(stored.contracts) if stored else []
-    if changes and newest_round(store.root):
+    if changes and merged_rounds(store.root):
         raise UserError(
             f"{store.root} was trained with other settings ({'; '.join(changes)}). Restore them, or give "
             "this run a new name."

@@ -69,7 +69,7 @@ class Membership:
         return self._settings.checkpoint_rounds * self._settings.sync_every
 
     def has_unevaluated_round(self) -> bool:
-        return max(self.store.round_numbers()) > max((e.round for e in self._record.evals), default=-1)
+        return self.store.newest_number() > max((e.round for e in self._record.evals), default=-1)
 
     def report(self, **fields: object) -> None:
         self._record = self._record.model_copy(update=fields)

@@ -79,7 +79,7 @@ class Session:
         else:
             self._base = {part: self._read(part) for part in info.parts_of(None)}
         self._round = None if self._state.round is None else store.round(self._state.round)
-        self._starts_at = 0 if self._is_strict else max(store.round_numbers(), default=0)
+        self._starts_at = 0 if self._is_strict else store.newest_number()
         self._follower = Follower(store, info, member, View(self._round, dict(self._base)), self._limit())
         self._outbox = Outbox(store, info)
         self._uploads = {fragment: _Upload(self._send(fragment)) for fragment in self._state.open}

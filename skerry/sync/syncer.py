@@ -31,7 +31,7 @@ def publish_start(store: IslandsStore, info: IslandsInfo, trained: Trained) -> N
 class Syncer:
     def __init__(self, store: IslandsStore, settings: IslandsConfig) -> None:
         self.store, self.info, self._settings = store, store.require_info(), settings
-        self.round, self._sha256 = store.sealed_round(store.round_numbers()[-1])
+        self.round, self._sha256 = store.sealed_round(store.newest_number())
         self._waiting: dict[str, tuple[Push, float]] = {}  # by id, with when it was first seen
 
     @property
