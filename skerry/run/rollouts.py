@@ -21,9 +21,8 @@ class Rollouts:
         self._plan = plan
         sizes = {name: len(env.tasks) for name, env in plan.envs.items()}
         self.drawer = Drawer(plan.config, sizes, cursors)
-        self.ahead = [
-            draw for draw in ahead if draw.task < sizes.get(draw.env, 0)
-        ]  # a fork's data may differ
+        # A fork's data may differ.
+        self.ahead = [draw for draw in ahead if draw.task < sizes.get(draw.env, 0)]
         self._running: dict[Draw, asyncio.Task[Group]] = {}
 
     def begin(self, step: int) -> None:
@@ -92,10 +91,12 @@ class Rollouts:
 
     async def _until_done_or_terminal(self, tasks: Collection[asyncio.Task[Group]]) -> None:
         """An error in another env's groups ends the step too, so it does not wait for this env's."""
-        watched = {self._running[draw] for draw in self.batch.pending}
-        while not self._first_error and not all(task.done() for task in tasks):
-            done, watched = await asyncio.wait(watched, return_when=asyncio.FIRST_COMPLETED)
-            for task in done.intersection(tasks):
+        ended, awaited = asyncio.Queue[asyncio.Task[Group]](), set(tasks)
+        for draw in self.batch.pending:  # once, where asyncio.wait would visit them all as each one ends
+            self._running[draw].add_done_callback(ended.put_nowait)
+        while awaited and not self._first_error:
+            if (task := await ended.get()) in awaited:
+                awaited.remove(task)
                 task.result()
         if self._first_error:
             raise self._first_error

@@ -68,6 +68,7 @@ class Run:
         self.evals = store.history.evals()
         origin = store.require_info().origin
         self.first_step = origin.step if origin else 0
+        self._best_step = best_step(self.evals, self.first_step)
         if checkpoint:
             self.progress = self._saved_progress(checkpoint.step)
         if membership and self.progress.islands_id != membership.info.id:
@@ -224,7 +225,7 @@ class Run:
             scheduled = self.step % config.every_steps == 0
         else:
             scheduled = time.monotonic() - self._saved_at >= 60 * config.every_minutes
-        is_wanted = self.step in (self.config.steps, best_step(self.evals, self.first_step))
+        is_wanted = self.step in (self.config.steps, self._best_step)
         is_overdue = bool(self.membership and self.step >= self.saved_step + self.membership.checkpoint_steps)
         return self.step > self.saved_step and (scheduled or is_wanted or is_overdue)
 
@@ -241,6 +242,7 @@ class Run:
             self.membership.report_evaluation(records, self.progress.round)
         self.store.history.write_evaluation(self.step, records, groups)
         self.evals += records
+        self._best_step = best_step(self.evals, self.first_step)
 
     def save(self) -> None:
         """Checkpoint the last whole step, on the compute thread."""
@@ -257,7 +259,7 @@ class Run:
             checkpoints.save(progress.step, self.placement.version, write)
             self.saved_step, self._saved_at = progress.step, time.monotonic()
         newest = checkpoints.steps()[-self.config.checkpoint.keep :]
-        checkpoints.keep_only([*newest, best_step(self.evals, self.first_step) or 0])
+        checkpoints.keep_only([*newest, self._best_step or 0])
         if self.membership and newest:
             self.membership.report(
                 checkpoint_step=newest[-1], replays_from=self._saved_progress(newest[0]).round

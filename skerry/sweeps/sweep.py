@@ -99,6 +99,7 @@ class Sweep:
         self._overrides, self._start = overrides, start
         self._running: dict[tuple[int, int], Supervisor] = {}
         self._ended_attempts: set[tuple[int, int, int]] = set()
+        self._pruned: set[int] = set()
         for trial in self.trials:
             trial.errors = {}  # their cause may have been mended
 
@@ -208,5 +209,7 @@ class Sweep:
     def _prune(self) -> None:
         """A trial that failed keeps what it has, to go on from when the sweep is run again."""
         for trial in ranked(self.trials, self._settings)[self._settings.keep :]:
-            for seed in trial.scores:
-                self.store.run(trial, seed).remove_weights()
+            if trial.number not in self._pruned:
+                for seed in trial.scores:
+                    self.store.run(trial, seed).remove_weights()
+                self._pruned.add(trial.number)
