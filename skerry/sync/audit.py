@@ -1,7 +1,6 @@
 """Checking a run's rounds against each other and against their pushes."""
 
 from contextlib import suppress
-from itertools import product
 
 from pydantic import BaseModel
 
@@ -10,6 +9,7 @@ from skerry.storage.checksums import describe_bytes
 from skerry.store.islands_store import IslandsStore, read_part
 from skerry.store.rounds import IslandsInfo, Kind, Round
 from skerry.sync.merge import merged_files, require_fitting, shares_of
+from skerry.sync.parts import for_parts
 
 _KINDS: tuple[Kind, ...] = ("weights", "outer", "broadcasts")
 
@@ -56,10 +56,13 @@ def _kept_from(store: IslandsStore) -> int:
 
 
 def _check_files(store: IslandsStore, info: IslandsInfo, round: Round, must_exist: bool) -> None:
-    for kind, part in product(_KINDS, info.parts_of(round.fragment)):
-        if part in getattr(round, kind):
-            with suppress(*[] if must_exist else [FileNotFoundError]):
-                read_part(store.folder(kind, round.number), part, getattr(round, kind))
+    def check(part: int) -> None:
+        for kind in _KINDS:
+            if part in getattr(round, kind):
+                with suppress(*[] if must_exist else [FileNotFoundError]):
+                    read_part(store.folder(kind, round.number), part, getattr(round, kind))
+
+    for_parts(info, info.parts_of(round.fragment), check)
 
 
 def _recompute(store: IslandsStore, info: IslandsInfo, before: Round, round: Round) -> None:
@@ -70,9 +73,7 @@ def _recompute(store: IslandsStore, info: IslandsInfo, before: Round, round: Rou
         raise Damaged("it lacks an island's push")
     if round.shares != shares_of(round.pushes, info, before, store):
         raise Damaged("its pushes are weighted wrongly")
-    expected = {"weights": dict(before.weights), "outer": dict(before.outer), "broadcasts": {}}
-    for kind, part, content in merged_files(store, info, before, round.pushes, round.shares):
-        expected[kind][part] = describe_bytes([content])
+    expected = merged_files(store, info, before, round, lambda kind, part, content: describe_bytes([content]))
     for kind in _KINDS:
         if getattr(round, kind) != expected[kind]:
             raise Damaged(f"its files in {kind}/ are not what its pushes and its base give")

@@ -13,6 +13,7 @@ from skerry.store.islands_store import IslandsStore, read_part
 from skerry.store.rounds import IslandsInfo, Reading, Round
 from skerry.sync import wire
 from skerry.sync.merge import read_weights, weights_file
+from skerry.sync.parts import for_parts
 
 logger = logging.getLogger(__name__)
 
@@ -85,10 +86,12 @@ class Follower:
 
     def _after(self, round: Round) -> View:
         parts, folder = dict(self.view.parts), self._store.folder("broadcasts", round.number)
-        for part in round.broadcasts:
+
+        def moved(part: int) -> Tensor:
             content = read_part(folder, part, round.broadcasts)
-            change = wire.decode(content, len(parts[part]), self._info.contracts.session.wire)
-            parts[part] = change.add_(parts[part])
+            return wire.decode(content, len(parts[part]), self._info.contracts.session.wire).add_(parts[part])
+
+        parts |= for_parts(self._info, round.broadcasts, moved)
         self._store.write_reading(self._member, Reading(round=round.number, is_whole=False))
         return View(round, parts)
 
@@ -105,11 +108,12 @@ class Follower:
     def _whole(self, round: Round) -> View:
         """Only the parts that differ are downloaded. Of the starting model that may be none."""
         self._store.write_reading(self._member, Reading(round=round.number, is_whole=True))
-        parts = {
-            part: values
-            if describe_bytes([weights_file(values)]) == round.weights[part]
-            else read_weights(self._store, self._info, round, part)
-            for part, values in self.view.parts.items()
-        }
+
+        def current(part: int) -> Tensor:
+            values = self.view.parts[part]
+            is_same = describe_bytes([weights_file(values)]) == round.weights[part]
+            return values if is_same else read_weights(self._store, self._info, round, part)
+
+        parts = for_parts(self._info, self.view.parts, current)
         self._store.write_reading(self._member, Reading(round=round.number, is_whole=False))
         return View(round, parts)

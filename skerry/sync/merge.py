@@ -1,18 +1,20 @@
-"""A round's arithmetic, one part and one push at a time, so that memory does not grow with either.
+"""A round's arithmetic, a few parts and one push at a time, so that memory does not grow with either.
 
 With d the pushes' weighted mean: m <- momentum * m + d, and the weights move by lr * (d + momentum * m).
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 from safetensors.torch import load, save
 from torch import Tensor
 
 from skerry.errors import Damaged
+from skerry.storage.checksums import FileEntry
 from skerry.store.islands_store import IslandsStore, read_part
-from skerry.store.rounds import IslandsInfo, Kind, Push, Round
+from skerry.store.rounds import Entries, IslandsInfo, Kind, Push, Round
 from skerry.sync import wire
+from skerry.sync.parts import for_parts
 
 
 class BadPush(Damaged):
@@ -37,39 +39,56 @@ def shares_of(pushes: Sequence[Push], info: IslandsInfo, before: Round, store: I
     session = info.contracts.session
     if session.mode == "strict":
         return [1] * len(pushes)
-    ages = [before.counts[p.fragment] - store.round(p.base_round).counts[p.fragment] for p in pushes]
+    bases = {number: store.round(number) for number in {push.base_round for push in pushes}}
+    ages = [before.counts[p.fragment] - bases[p.base_round].counts[p.fragment] for p in pushes]
     return [push.tokens * (age <= session.max_staleness) for push, age in zip(pushes, ages, strict=True)]
 
 
 def merged_files(
-    store: IslandsStore, info: IslandsInfo, before: Round, pushes: Sequence[Push], shares: Sequence[int]
-) -> Iterator[tuple[Kind, int, bytes]]:
-    """The files of the round that follows `before`. They count for nothing if this raises BadPush."""
+    store: IslandsStore,
+    info: IslandsInfo,
+    before: Round,
+    round: Round,
+    keep: Callable[[Kind, int, bytes], FileEntry],
+) -> dict[str, Entries]:
+    """The entries that `round`'s pushes and shares give it, by kind. `keep` takes each new file.
+
+    The files count for nothing if this raises BadPush.
+    """
+
+    def merge(part: int) -> dict[Kind, FileEntry]:
+        files = _merged_part(store, info, before, round, part)
+        return {kind: keep(kind, part, content) for kind, content in files}
+
+    entries = {"weights": dict(before.weights), "outer": dict(before.outer), "broadcasts": {}}
+    for part, kept in for_parts(info, info.parts_of(round.pushes[0].fragment), merge).items():
+        for kind, entry in kept.items():
+            entries[kind][part] = entry
+    return entries
+
+
+def _merged_part(
+    store: IslandsStore, info: IslandsInfo, before: Round, round: Round, part: int
+) -> Iterator[tuple[Kind, bytes]]:
     session = info.contracts.session
-    outer = session.outer
-    for part in info.parts_of(pushes[0].fragment):
-        size = info.parts[part].size
-        change = torch.zeros(size)
-        for push, share in zip(pushes, shares, strict=True):
-            values = _pushed(store, info, push, part)
-            change += values if share == 1 else values.mul_(share)
-        change /= max(1, sum(shares))
-        state = {}
-        if part in before.outer:
-            state = load(store.read_state("outer", before, info, part))
-        if outer.momentum:
-            state["momentum"] = state.get("momentum", 0) * outer.momentum + change
-            change += state["momentum"] * outer.momentum
-        broadcast, owed = wire.encode(change.mul_(outer.lr), state.get("owed"), session.wire)
-        yield "broadcasts", part, broadcast
-        if state := state | ({} if owed is None else {"owed": owed}):
-            yield "outer", part, save(state)
-        received = change if owed is None else wire.decode(broadcast, size, session.wire)
-        yield "weights", part, weights_file(read_weights(store, info, before, part).add_(received))
+    outer, change = session.outer, torch.zeros(info.parts[part].size)
+    for push, share in zip(round.pushes, round.shares, strict=True):
+        values = _pushed(store, info, push, part)
+        change += values if share == 1 else values.mul_(share)
+    change /= max(1, sum(round.shares))
+    state = load(store.read_state("outer", before, info, part)) if part in before.outer else {}
+    if outer.momentum:
+        state["momentum"] = state.get("momentum", 0) * outer.momentum + change
+        change += state["momentum"] * outer.momentum
+    broadcast = wire.encode(change.mul_(outer.lr), state.get("owed"), session.wire)
+    yield "broadcasts", broadcast.content
+    if state := state | ({} if broadcast.owed is None else {"owed": broadcast.owed}):
+        yield "outer", save(state)
+    yield "weights", weights_file(read_weights(store, info, before, part).add_(broadcast.values))
 
 
 def weights_file(values: Tensor) -> bytes:
-    return wire.encode(values, None, "float32")[0]
+    return wire.encode(values, None, "float32").content
 
 
 def read_weights(store: IslandsStore, info: IslandsInfo, round: Round, part: int) -> Tensor:

@@ -9,9 +9,11 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from skerry.errors import Interrupted
+from skerry.storage.checksums import FileEntry
 from skerry.store.islands_store import IslandsStore, new_push_id, parse_push_id, write_part
 from skerry.store.rounds import IslandsInfo, Push
 from skerry.sync import wire
+from skerry.sync.parts import for_parts
 
 
 @dataclass(frozen=True)
@@ -22,7 +24,7 @@ class Sent:
 
 class Outbox:
     def __init__(self, store: IslandsStore, info: IslandsInfo) -> None:
-        self._store, self._wire = store, info.contracts.session.wire
+        self._store, self._info, self._wire = store, info, info.contracts.session.wire
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="skerry-push")
         self._closed = threading.Event()
 
@@ -41,14 +43,19 @@ class Outbox:
         earlier = min(waiting and waiting - set(store.rejected()), default=None)
         newest = store.newest_round(known=push.base_round)
         is_new = not earlier and not (newest and newest.settled_step(push.member, push.fragment) >= push.step)
-        id, files, left = new_push_id(*key), {}, dict[int, Tensor]()
-        for part, change in changes.items():
+        if not is_new and self._wire == "float32":  # a lossy format has to work out what is owed
+            return Sent(earlier, {})
+        id = new_push_id(*key)
+
+        def send(part: int) -> tuple[FileEntry | None, Tensor | None]:
             if self._closed.is_set():
                 raise Interrupted
-            content, rest = wire.encode(change, owed.get(part), self._wire)
-            left |= {} if rest is None else {part: rest}
-            if is_new:
-                files[part] = write_part(store.push_folder(id), part, content)
+            encoded = wire.encode(changes[part], owed.get(part), self._wire)
+            return write_part(store.push_folder(id), part, encoded.content) if is_new else None, encoded.owed
+
+        sent = for_parts(self._info, changes, send)
         if is_new:
+            files = {part: entry for part, (entry, _) in sent.items()}
             store.announce(push.model_copy(update={"id": id, "files": files, "time": time.time()}))
+        left = {part: rest for part, (_, rest) in sent.items() if rest is not None}
         return Sent(id if is_new else earlier, left)

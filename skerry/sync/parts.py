@@ -1,8 +1,8 @@
 """The tensors that islands train, and how they are cut into fragments and files."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from math import prod
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -13,8 +13,10 @@ from skerry.errors import UserError
 from skerry.hashing import derive_seed
 from skerry.model.critic import make_critic
 from skerry.model.lora import add_lora
-from skerry.store.rounds import Part
+from skerry.storage.location import in_threads
+from skerry.store.rounds import IslandsInfo, Part
 
+T = TypeVar("T")
 Trained = dict[Role, dict[str, Tensor]]
 
 PART_VALUES = 2**22  # a file holds no more, unless one tensor does
@@ -52,6 +54,22 @@ def cut(trained: Trained, fragments: int) -> list[Part]:
             open_parts[fragment].shapes[name] = list(tensor.shape)
             totals[fragment] += size
     return parts
+
+
+def for_parts(info: IslandsInfo, parts: Iterable[int], work: Callable[[int], T]) -> dict[int, T]:
+    """Several at once, so that hashing and waiting for the store overlap.
+
+    Together they are no larger than the model's largest part or two usual ones, which bounds the memory.
+    """
+    sizes = [part.size for part in info.parts]
+    room, taken, waves = max(2 * PART_VALUES, *sizes), 0, list[list[int]]()
+    for part in parts:
+        if not waves or taken + sizes[part] > room:
+            waves.append([])
+            taken = 0
+        waves[-1].append(part)
+        taken += sizes[part]
+    return {part: done for wave in waves for part, done in zip(wave, in_threads(work, wave), strict=True)}
 
 
 def joined(part: Part, tensors: dict[str, Tensor]) -> Tensor:

@@ -7,10 +7,11 @@ from contextlib import suppress
 
 from skerry.config.islands import IslandsConfig
 from skerry.errors import Damaged, UserError
+from skerry.storage.checksums import FileEntry
 from skerry.store.islands_store import IslandsStore, parse_push_id, write_part
-from skerry.store.rounds import IslandsInfo, Push, Round
+from skerry.store.rounds import IslandsInfo, Kind, Push, Round
 from skerry.sync.merge import BadPush, merged_files, require_fitting, shares_of, weights_file
-from skerry.sync.parts import Trained, joined
+from skerry.sync.parts import Trained, for_parts, joined
 from skerry.sync.pruning import is_settled, prune
 
 logger = logging.getLogger(__name__)
@@ -19,10 +20,12 @@ logger = logging.getLogger(__name__)
 def publish_start(store: IslandsStore, info: IslandsInfo, trained: Trained) -> None:
     """Commit round 0, so that LoRA factors and critics start alike everywhere."""
     folder, zeros = store.folder("weights", 0), [0] * info.contracts.session.fragments
-    weights = {
-        number: write_part(folder, number, weights_file(joined(part, trained[part.role])))
-        for number, part in enumerate(info.parts)
-    }
+
+    def write(number: int) -> FileEntry:
+        part = info.parts[number]
+        return write_part(folder, number, weights_file(joined(part, trained[part.role])))
+
+    weights = for_parts(info, info.parts_of(None), write)
     store.commit(
         Round(number=0, previous_sha256=store.info_sha256(), weights=weights, heads=zeros, counts=zeros)
     )
@@ -58,13 +61,16 @@ class Syncer:
         began, store, before, fragment = time.monotonic(), self.store, self.round, pushes[0].fragment
         if is_settled(pushes[0].id, before):  # this is a retry
             return before
-        round = before.model_copy(deep=True, update={"number": before.number + 1, "broadcasts": {}})
+        round = before.model_copy(deep=True, update={"number": before.number + 1})
         round.previous_sha256, round.fragment, round.pushes = self._sha256, fragment, list(pushes)
         round.shares = shares_of(pushes, self.info, before, store)
+
+        def write(kind: Kind, part: int, content: bytes) -> FileEntry:
+            store.lock.require()
+            return write_part(store.folder(kind, before.number + 1), part, content)
+
         try:
-            for kind, part, content in merged_files(store, self.info, before, pushes, round.shares):
-                store.lock.require()
-                getattr(round, kind)[part] = write_part(store.folder(kind, round.number), part, content)
+            round = round.model_copy(update=merged_files(store, self.info, before, round, write))
         except BadPush as error:
             self._reject(error.push.id, error.reason)
             return None
@@ -107,7 +113,7 @@ class Syncer:
 
     def _read_inbox(self) -> None:
         ids = self.store.inbox()
-        self._waiting = {id: entry for id, entry in self._waiting.items() if id in ids}
+        self._waiting = {id: self._waiting[id] for id in ids if id in self._waiting}
         for id in ids:
             if is_settled(id, self.round):
                 self.store.take_from_inbox(id)

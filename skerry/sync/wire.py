@@ -3,6 +3,8 @@
 Only elementwise operations are used, so every machine gets the same bits, and an audit can repeat them.
 """
 
+from typing import NamedTuple
+
 import torch
 from safetensors import SafetensorError
 from safetensors.torch import load, save
@@ -17,13 +19,20 @@ _THRESHOLD = 1.25  # of a block's mean magnitude: about the best cut for Gaussia
 _LARGEST = 1e18  # beyond which a sum of changes might overflow
 
 
-def encode(change: Tensor, owed: Tensor | None, wire: Wire) -> tuple[bytes, Tensor | None]:
-    """The file for `change` and what earlier files left `owed`, and what this one leaves owed."""
+class Encoded(NamedTuple):
+    content: bytes
+    values: Tensor  # what decoding it gives
+    owed: Tensor | None  # what a lossy format leaves for the next file
+
+
+def encode(change: Tensor, owed: Tensor | None, wire: Wire) -> Encoded:
+    """The file for `change` and what earlier files left `owed`."""
     if wire == "float32":
-        return save({"values": change}), None
+        return Encoded(save({"values": change}), change, None)
     wanted = change if owed is None else change + owed
     tensors = {"values": wanted.bfloat16()} if wire == "bfloat16" else _compress(wanted)
-    return save(tensors), wanted - _values(tensors, len(wanted))
+    values = _values(tensors, len(wanted))
+    return Encoded(save(tensors), values, wanted - values)
 
 
 def decode(content: bytes, size: int, wire: Wire) -> Tensor:

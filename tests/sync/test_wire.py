@@ -9,7 +9,7 @@ SIZE = 100_003
 
 def test_the_compressed_format_is_over_ten_times_smaller_and_keeps_most_of_a_change():
     change = torch.randn(SIZE, generator=torch.Generator().manual_seed(0))
-    content, owed = encode(change, None, "compressed")
+    content, _, owed = encode(change, None, "compressed")
     assert len(encode(change, None, "float32")[0]) > 14 * len(content)
     assert torch.equal(owed, change - decode(content, SIZE, "compressed"))
     assert owed.square().mean() < 0.125  # the best two-bit code for a Gaussian leaves 0.1175
@@ -22,7 +22,7 @@ def test_what_a_file_leaves_out_goes_with_later_ones_and_does_not_build_up(wire,
     wanted, received, owed = torch.zeros(SIZE), torch.zeros(SIZE), None
     for _ in range(40):
         change = torch.randn(SIZE) ** power * 1e-5
-        content, owed = encode(change, owed, wire)
+        content, _, owed = encode(change, owed, wire)
         wanted += change
         received += decode(content, SIZE, wire)
     assert torch.allclose(received + (0 if owed is None else owed), wanted, atol=1e-7)
@@ -31,7 +31,7 @@ def test_what_a_file_leaves_out_goes_with_later_ones_and_does_not_build_up(wire,
 
 @pytest.mark.parametrize("wire", ["float32", "bfloat16", "compressed"])
 def test_zero_stays_zero_and_another_size_or_format_is_refused(wire):
-    content, _ = encode(torch.zeros(300), None, wire)
+    content = encode(torch.zeros(300), None, wire).content
     assert not decode(content, 300, wire).any()
     other = "bfloat16" if wire == "float32" else "float32"
     for arguments in [(content, 3000, wire), (content, 300, other), (content[:-1], 300, wire)]:
