@@ -3,6 +3,7 @@
 Only elementwise operations are used, so every machine gets the same bits, and an audit can repeat them.
 """
 
+import json
 from typing import NamedTuple
 
 import torch
@@ -15,6 +16,7 @@ from skerry.config.islands import Wire
 from skerry.errors import Damaged
 
 _BLOCK = 128
+_ROWS = 4096  # the blocks that are worked on at once, which then stay in the CPU's cache
 _THRESHOLD = 1.25  # of a block's mean magnitude: about the best cut for Gaussian values
 _LARGEST = 1e18  # beyond which a sum of changes might overflow
 
@@ -28,7 +30,7 @@ class Encoded(NamedTuple):
 def encode(change: Tensor, owed: Tensor | None, wire: Wire) -> Encoded:
     """The file for `change` and what earlier files left `owed`."""
     if wire == "float32":
-        return Encoded(save({"values": change}), change, None)
+        return Encoded(_float32_file(change), change, None)
     wanted = change if owed is None else change + owed
     tensors = {"values": wanted.bfloat16()} if wire == "bfloat16" else _compress(wanted)
     values = _values(tensors, len(wanted))
@@ -58,28 +60,46 @@ def is_finite(values: Tensor) -> bool:
     return all(abs(bound.item()) < _LARGEST for bound in values.aminmax())
 
 
+def _float32_file(values: Tensor) -> bytes:
+    """What `save` gives, which copies twice and so takes longer than hashing and writing the file."""
+    entry = {"dtype": "F32", "shape": [len(values)], "data_offsets": [0, values.nbytes]}
+    header = json.dumps({"values": entry}, separators=(",", ":")).encode()
+    header += b" " * (-len(header) % 8)
+    return b"".join([len(header).to_bytes(8, "little"), header, values.numpy().data])
+
+
 def _compress(values: Tensor) -> dict[str, Tensor]:
     """Two bits a value: its sign, and whether it is among its block's large or small ones.
 
     Each kind is sent as its mean magnitude. That is a projection, so what is owed cannot build up.
     """
+    codes, levels = zip(*map(_compress_blocks, values.split(_ROWS * _BLOCK)), strict=True)
+    return {"codes": torch.cat(codes), "levels": torch.cat(levels)}
+
+
+def _compress_blocks(values: Tensor) -> tuple[Tensor, Tensor]:
+    """The flags are floats, as torch is several times slower with bools. Their sums are exact."""
     blocks = pad(values, (0, -len(values) % _BLOCK)).view(-1, _BLOCK)
     sizes = blocks.abs()
     total = _row_sums(sizes)
-    is_large = sizes > total * (_THRESHOLD / _BLOCK)
-    count, large = is_large.sum(1, keepdim=True, dtype=torch.uint8).float(), _row_sums(sizes.mul_(is_large))
+    is_large = sizes.clone().gt_(total * (_THRESHOLD / _BLOCK))
+    count, large = is_large.sum(1, keepdim=True), _row_sums(sizes.mul_(is_large))
     levels = torch.cat([(total - large) / (_BLOCK - count), large / count.clamp(min=1)], 1)
-    first, second, third, fourth = (is_large.byte() | (blocks < 0).byte() << 1).chunk(4, 1)
-    return {"codes": first | second << 2 | third << 4 | fourth << 6, "levels": levels.bfloat16()}
+    first, second, third, fourth = is_large.add_(blocks.clone().lt_(0), alpha=2).chunk(4, 1)
+    return (first + 4 * second + 16 * third + 64 * fourth).byte(), levels.bfloat16()
 
 
 def _values(tensors: dict[str, Tensor], size: int) -> Tensor:
     if "values" in tensors:
         return tensors["values"].float()
-    codes = torch.cat([tensors["codes"] >> shift for shift in (0, 2, 4, 6)], 1)
-    small, large = tensors["levels"].float().chunk(2, 1)
-    signs = 1 - (codes & 2).view(torch.int8)
-    return torch.where((codes & 1).view(torch.bool), large, small).mul_(signs).flatten()[:size]
+    values = torch.empty(len(tensors["codes"]), _BLOCK)
+    pieces = (tensor.split(_ROWS) for tensor in (values, tensors["codes"], tensors["levels"].float()))
+    for blocks, codes, levels in zip(*pieces, strict=True):
+        choices = torch.cat([levels, -levels], 1)
+        torch.gather(
+            choices, 1, torch.cat([codes >> shift & 3 for shift in (0, 2, 4, 6)], 1).long(), out=blocks
+        )
+    return values.flatten()[:size]
 
 
 def _row_sums(rows: Tensor) -> Tensor:

@@ -1,5 +1,8 @@
+from hashlib import sha256
+
 import pytest
 import torch
+from safetensors.torch import save
 
 from skerry.errors import Damaged
 from skerry.sync.wire import decode, encode
@@ -37,6 +40,19 @@ def test_zero_stays_zero_and_another_size_or_format_is_refused(wire):
     for arguments in [(content, 3000, wire), (content, 300, other), (content[:-1], 300, wire)]:
         with pytest.raises(Damaged):
             decode(*arguments)
+
+
+@pytest.mark.parametrize("size", [1, 30, 300, 3000, SIZE])
+def test_a_float32_file_is_the_one_that_safetensors_writes(size):
+    change = torch.randn(size)
+    assert encode(change, None, "float32").content == save({"values": change})
+
+
+def test_the_compressed_bits_are_those_of_stored_runs():
+    change = (torch.arange(1_200_003) ** 2 % 1009 - 500) / 64
+    content, values, _ = encode(change, None, "compressed")
+    assert sha256(content).hexdigest()[:16] == "HASH1"
+    assert sha256(values.numpy()).hexdigest()[:16] == "HASH2"
 
 
 def test_the_compressed_bits_do_not_depend_on_the_threads():
