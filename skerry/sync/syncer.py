@@ -4,10 +4,12 @@ import logging
 import time
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import partial
 
 from skerry.config.islands import IslandsConfig
 from skerry.errors import Damaged, UserError
 from skerry.storage.checksums import FileEntry
+from skerry.storage.location import in_threads
 from skerry.store.islands_store import IslandsStore, parse_push_id, write_part
 from skerry.store.rounds import IslandsInfo, Kind, Push, Round
 from skerry.sync.merge import BadPush, merged_files, require_fitting, shares_of, weights_file
@@ -98,18 +100,26 @@ class Syncer:
                     f"round {self.round.number + 1} has waited islands.wait_minutes for {', '.join(missing)}"
                 )
             return not missing
-        # One that has died, or has pushed this fragment for the last time, is not waited for.
-        expected = present | {
-            name for name in self.store.live_members() if self._trains_on(name, pushes[0].fragment)
-        }
+        expected = present | self._awaited(pushes)
         quorum = min(settings.quorum or (len(expected) + 1) // 2, len(expected))
         if any(push.is_last for push in pushes):  # its island is waiting to leave
             quorum = 1
         return present == expected or (len(ages) >= quorum and ages[quorum - 1] >= settings.grace_seconds)
 
-    def _trains_on(self, name: str, fragment: int) -> bool:
-        member = self.store.member(name)
-        return member is None or self.round.settled_step(name, fragment) < member.steps
+    def _awaited(self, pushes: list[Push]) -> set[str]:
+        """Not an island that has died, or has pushed this fragment for the last time.
+
+        A last push may have waited for the one before it already, so not one that is a turn behind it either.
+        """
+        settled = partial(self.round.settled_step, fragment=pushes[0].fragment)
+        pace = max((settled(push.member) for push in pushes if push.is_last), default=0)
+        names = [
+            name
+            for name in set(self.store.live_members()) - {push.member for push in pushes}
+            if settled(name) > pace - self._settings.sync_every
+        ]
+        members = zip(names, in_threads(self.store.member, names), strict=True)
+        return {name for name, member in members if member is None or settled(name) < member.steps}
 
     def _read_inbox(self) -> None:
         ids = self.store.inbox()

@@ -97,6 +97,25 @@ def test_a_round_needs_its_quorum_and_gives_the_others_their_grace(sea, settings
     assert len(run.syncer.due()) == pushers * is_due
 
 
+@pytest.mark.parametrize(("other_steps", "is_due"), [(1, True), (2, False)])
+def test_a_last_push_waits_for_an_island_that_has_kept_up_but_not_for_one_that_is_behind(
+    sea, other_steps, is_due
+):
+    run = sea(**MODE | {"grace_seconds": 60})
+    east, west = run.members
+    for number in (1, 2):
+        for island in (pushers := run.members[: 1 + (number <= other_steps)]):
+            island.train(drawn(number))
+        run.pushed(len(pushers))
+        run.syncer.due()
+        run.syncer.merge([run.store.push(id) for id in run.store.inbox()])
+        assert not run.syncer.due()
+        east.wait(number), west.wait(number)
+    east.train(drawn(3), is_last=True)
+    run.pushed(1)
+    assert len(run.syncer.due()) == is_due
+
+
 def test_an_island_that_died_is_not_waited_for_and_a_new_one_starts_from_the_newest_weights(sea):
     run = sea(**MODE, quorum=2)
     east, west = run.members
