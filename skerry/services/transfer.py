@@ -1,6 +1,9 @@
 """Moving published weights through the store: only what has changed, without loss, checked by hash."""
 
 import shutil
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from itertools import accumulate
 from pathlib import Path
 
 import numpy as np
@@ -9,7 +12,7 @@ import pyarrow.parquet as pq
 from pydantic import BaseModel
 
 from skerry.errors import UserError
-from skerry.storage.checksums import Files, describe_files
+from skerry.storage.checksums import FileEntry, Files, describe_bytes, describe_files
 from skerry.storage.documents import read_model, write_model
 from skerry.storage.location import Location, in_threads
 
@@ -41,22 +44,23 @@ class Sender:
 
     def send(self, folder: Path, version: int, probe_logprobs: list[float], target: Location) -> int:
         """Takes the folder over. Returns the bytes that a replica has to fetch."""
-        files, patches = describe_files(Location(folder)), folder.with_suffix(".patches")
+        patches, names = folder.with_suffix(".patches"), list(Location(folder).files())
         shutil.rmtree(patches, ignore_errors=True)
         patches.mkdir()
         old, before = self._last or (folder, None)
-        names = [
-            n
-            for n, entry in files.items()
-            if before and n in before.files and before.files[n].size == entry.size
-        ]
-        made = in_threads(lambda name: _write_patch(old / name, folder / name, patches / name), names)
-        patched = [name for name, is_made in zip(names, made, strict=True) if is_made]
-        base = before.version if before and patched else None
+        with ThreadPoolExecutor(1) as thread:
+            hashing = thread.submit(describe_files, Location(folder))
+            made = in_threads(lambda n: before and _write_patch(old / n, folder / n, patches / n), names)
+            patched = [name for name, is_made in zip(names, made, strict=True) if is_made]
+            size = _copy([(patches if name in patched else folder) / name for name in names], target)
         shipment = Shipment(
-            version=version, base=base, files=files, patched=patched, probe_logprobs=probe_logprobs
+            version=version,
+            base=before.version if before and patched else None,
+            files=hashing.result(),
+            patched=patched,
+            probe_logprobs=probe_logprobs,
         )
-        size = _ship(shipment, folder, patches, target)
+        size += _announce(shipment, target)
         shutil.rmtree(patches)
         if old != folder:
             shutil.rmtree(old)
@@ -66,7 +70,8 @@ class Sender:
     def send_whole(self, target: Location) -> int:
         assert self._last is not None
         folder, shipment = self._last
-        return _ship(shipment.model_copy(update={"base": None, "patched": []}), folder, folder, target)
+        size = _copy([folder / name for name in shipment.files], target)
+        return size + _announce(shipment.model_copy(update={"base": None, "patched": []}), target)
 
 
 class Receiver:
@@ -83,9 +88,14 @@ class Receiver:
             raise Mismatch(f"{source} patches version {shipment.base}, which this replica does not have")
         shutil.rmtree(folder, ignore_errors=True)
         source.copy_files_to(Location(folder), shipment.files, durable=False)
+
+        def rebuilt(name: str) -> FileEntry:
+            if name in shipment.patched:
+                return _apply_patch(old / name, folder / name)
+            return describe_bytes(Location(folder / name).blocks())
+
         try:
-            in_threads(lambda name: _apply_patch(old / name, folder / name), shipment.patched)
-            is_intact = describe_files(Location(folder)) == shipment.files
+            is_intact = in_threads(rebuilt, shipment.files) == list(shipment.files.values())
         except (pa.ArrowException, IndexError, KeyError, OSError):
             is_intact = False
         if not is_intact:
@@ -94,35 +104,46 @@ class Receiver:
         return shipment.probe_logprobs
 
 
-def _ship(shipment: Shipment, folder: Path, patches: Path, target: Location) -> int:
-    sources = [Location((patches if name in shipment.patched else folder) / name) for name in shipment.files]
-    in_threads(lambda source: source.copy_to(target / source.name, durable=False), sources)
+def _copy(files: list[Path], target: Location) -> int:
+    in_threads(lambda file: Location(file).copy_to(target / file.name, durable=False), files)
+    return sum(file.stat().st_size for file in files)
+
+
+def _announce(shipment: Shipment, target: Location) -> int:
     write_model(target / _MANIFEST, shipment)
-    return sum(source.size() for source in sources) + len(shipment.model_dump_json(indent=1))
+    return len(shipment.model_dump_json(indent=1))
 
 
 def _write_patch(old: Path, new: Path, patch: Path) -> bool:
     """The 16-bit words that differ. A small update moves few bfloat16 weights, and those by a step or two."""
-    if new.suffix != ".safetensors":
+    if new.suffix != ".safetensors" or not old.exists() or old.stat().st_size != new.stat().st_size:
         return False
     before, after = (np.memmap(file, np.int16, "r") for file in (old, new))
+    chunks = [slice(start, start + _CHUNK_WORDS) for start in range(0, len(after), _CHUNK_WORDS)]
+    # Counting costs far less than encoding, which would be in vain for float32.
+    counts = accumulate(np.count_nonzero(after[chunk] != before[chunk]) for chunk in chunks)
+    for chunk, changed in zip(chunks, counts, strict=True):
+        if changed > _MOST_CHANGED * min(len(after), chunk.start + 4 * _CHUNK_WORDS):
+            return False
     options = {"use_dictionary": ["difference"], "column_encoding": {"position": "DELTA_BINARY_PACKED"}}
-    changed = 0
     with pq.ParquetWriter(patch, _PATCH, compression="zstd", write_statistics=False, **options) as writer:
-        for start in range(0, len(after), _CHUNK_WORDS):
-            difference = after[start : start + _CHUNK_WORDS] - before[start : start + _CHUNK_WORDS]
-            places = np.flatnonzero(difference != 0)
-            changed += len(places)
-            if changed > _MOST_CHANGED * min(len(after), start + 4 * _CHUNK_WORDS):
-                return False
-            writer.write_table(pa.table([places + start, difference[places]], schema=_PATCH))
+        for chunk in chunks:
+            places = np.flatnonzero(after[chunk] != before[chunk])
+            rows = pa.table([places, after[chunk][places] - before[chunk][places]], schema=_PATCH)
+            writer.write_table(rows, row_group_size=_CHUNK_WORDS)
     return True
 
 
-def _apply_patch(old: Path, file: Path) -> None:
-    """`file` holds the patch, and is replaced by the result."""
+def _apply_patch(old: Path, file: Path) -> FileEntry:
+    """`file` holds the patch, with a row group for each chunk. It is replaced by the result, in one pass."""
     patch = pq.ParquetFile(pa.BufferReader(file.read_bytes()))
-    shutil.copyfile(old, file)
-    words = np.memmap(file, np.int16, "r+")
-    for rows in patch.iter_batches(_CHUNK_WORDS, use_threads=False):
-        words[rows["position"].to_numpy()] += rows["difference"].to_numpy().astype(np.int16)
+
+    def written() -> Iterator[bytes]:
+        with old.open("rb") as source, file.open("wb") as target:
+            for number in range(patch.num_row_groups):
+                rows, words = patch.read_row_group(number), np.fromfile(source, np.int16, _CHUNK_WORDS)
+                words[rows["position"].to_numpy()] += rows["difference"].to_numpy().astype(np.int16)
+                target.write(content := words.tobytes())
+                yield content
+
+    return describe_bytes(written())

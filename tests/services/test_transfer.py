@@ -1,10 +1,11 @@
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from tiny import EOS, count_tokens, make_module, make_requests, make_samples, make_trainer
 
 from skerry.model.policy import Policy
 from skerry.services.transfer import Mismatch, Receiver, Sender
+from skerry.storage.location import Location
 
 
 @pytest.fixture
@@ -44,6 +45,19 @@ def test_a_bfloat16_update_moves_a_twentieth_of_the_bytes_and_arrives_bit_for_bi
         size = link.send()
         assert size == sum(file["size"] for file in (root / str(version)).files().values()) < whole / 20
         assert link.is_rebuilt(replica)
+
+
+def test_a_patch_spans_chunks_in_which_nothing_has_changed(tmp_path, monkeypatch):
+    monkeypatch.setattr("skerry.services.transfer._CHUNK_WORDS", 1000)
+    sender, receiver, weights = Sender(), Receiver(), torch.ones(50_500, dtype=torch.bfloat16)
+    for version, places in enumerate([[], [3, 20_000, 50_499], [], [7_000]]):
+        weights[places] *= -3
+        (folder := tmp_path / f"trainer-{version}").mkdir()
+        save_file({"weights": weights}, folder / "model.safetensors")
+        size = sender.send(folder, version, [], store := Location(tmp_path / f"store-{version}"))
+        receiver.rebuild(store, folder := tmp_path / f"replica-{version}")
+        assert torch.equal(load_file(folder / "model.safetensors")["weights"], weights)
+        assert (size < 50_000) == (version > 0)
 
 
 def test_weights_that_all_change_are_sent_whole(link):
