@@ -6,6 +6,7 @@ Only elementwise operations are used, so every machine gets the same bits, and a
 import json
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from safetensors import SafetensorError
 from safetensors.torch import load, save
@@ -30,7 +31,7 @@ class Encoded(NamedTuple):
 def encode(change: Tensor, owed: Tensor | None, wire: Wire) -> Encoded:
     """The file for `change` and what earlier files left `owed`."""
     if wire == "float32":
-        return Encoded(_float32_file(change), change, None)
+        return Encoded(_float32_header(len(change)) + change.numpy().data, change, None)
     wanted = change if owed is None else change + owed
     tensors = {"values": wanted.bfloat16()} if wire == "bfloat16" else _compress(wanted)
     values = _values(tensors, len(wanted))
@@ -38,13 +39,17 @@ def encode(change: Tensor, owed: Tensor | None, wire: Wire) -> Encoded:
 
 
 def decode(content: bytes, size: int, wire: Wire) -> Tensor:
+    problem = Damaged(f"it does not hold {size} values in the format {wire}")
+    if wire == "float32":
+        if not content.startswith(header := _float32_header(size)) or len(content) != len(header) + 4 * size:
+            raise problem
+        return torch.from_numpy(np.frombuffer(content, np.float32, offset=len(header)).copy())
     try:
         tensors = load(content)
     except (SafetensorError, KeyError, ValueError):
-        raise Damaged("it is not a safetensors file") from None
+        raise problem from None
     blocks = -(-size // _BLOCK)
     expected = {
-        "float32": {"values": (torch.float32, (size,))},
         "bfloat16": {"values": (torch.bfloat16, (size,))},
         "compressed": {
             "codes": (torch.uint8, (blocks, _BLOCK // 4)),
@@ -52,7 +57,7 @@ def decode(content: bytes, size: int, wire: Wire) -> Tensor:
         },
     }
     if {name: (tensor.dtype, tensor.shape) for name, tensor in tensors.items()} != expected[wire]:
-        raise Damaged(f"it does not hold {size} values in the format {wire}")
+        raise problem
     return _values(tensors, size)
 
 
@@ -60,12 +65,12 @@ def is_finite(values: Tensor) -> bool:
     return all(abs(bound.item()) < _LARGEST for bound in values.aminmax())
 
 
-def _float32_file(values: Tensor) -> bytes:
-    """What `save` gives, which copies twice and so takes longer than hashing and writing the file."""
-    entry = {"dtype": "F32", "shape": [len(values)], "data_offsets": [0, values.nbytes]}
+def _float32_header(size: int) -> bytes:
+    """As safetensors writes it. The library's own copies of a file take longer than hashing it."""
+    entry = {"dtype": "F32", "shape": [size], "data_offsets": [0, 4 * size]}
     header = json.dumps({"values": entry}, separators=(",", ":")).encode()
     header += b" " * (-len(header) % 8)
-    return b"".join([len(header).to_bytes(8, "little"), header, values.numpy().data])
+    return len(header).to_bytes(8, "little") + header
 
 
 def _compress(values: Tensor) -> dict[str, Tensor]:

@@ -51,8 +51,8 @@ def test_a_float32_file_is_the_one_that_safetensors_writes(size):
 def test_the_compressed_bits_are_those_of_stored_runs():
     change = (torch.arange(1_200_003) ** 2 % 1009 - 500) / 64
     content, values, _ = encode(change, None, "compressed")
-    assert sha256(content).hexdigest()[:16] == "HASH1"
-    assert sha256(values.numpy()).hexdigest()[:16] == "HASH2"
+    assert sha256(content).hexdigest()[:16] == "ff3b35cdf4c4e19b"
+    assert sha256(values.numpy()).hexdigest()[:16] == "3ecf3e2c30593662"
 
 
 def test_the_compressed_bits_do_not_depend_on_the_threads():
