@@ -121,7 +121,7 @@ class TrainEnv:
             self.secrlenv.run = {"run": run, "attempt": attempt}
 
     def state(self) -> dict[str, Any]:
-        """What a checkpoint must hold of this env, as JSON values. Called once a step has trained."""
+        """What a checkpoint must hold of this env, as JSON values. Called once a step's batch is final."""
         with self._blaming_algorithm():
             state = json.loads(json.dumps(self.algorithm.checkpoint_state(), allow_nan=False))
         return {"algorithm": state, "of": self._algorithm_name} if state else {}

@@ -177,6 +177,9 @@ class Run:
         health = self.progress.health.after_rollouts(batch.groups)
         self._estimate_values(batch.kept)
         self.store.history.write_rollouts(step, batch.groups)
+        # Before the update, as a user's code that failed after it would leave the weights a step ahead.
+        cursors, ahead = self.rollouts.drawer.snapshot(), self.rollouts.ahead
+        envs = {name: env.state() for name, env in self.plan.envs.items()}
         update = self.placement.step(
             [sample for group in batch.kept for sample in group.samples],
             self.plan.objective.count(sample for group in batch.counted for sample in group.samples),
@@ -189,8 +192,6 @@ class Run:
             "train_seconds": time.monotonic() - sampled_at,
         }
         record = step_record(step, batch, update, timings)
-        cursors, ahead = self.rollouts.drawer.snapshot(), self.rollouts.ahead
-        envs = {name: env.state() for name, env in self.plan.envs.items()}
         changes = {"cursors": cursors, "ahead": ahead, "envs": envs, "health": health, "record": record}
         self.progress, self._standing = self.progress.model_copy(update=changes | {"step": step}), None
         return record
