@@ -1,6 +1,7 @@
 """What a config asks of the machines that hold weights. It needs no data, so a service can make its own."""
 
 from functools import cached_property
+from typing import NamedTuple
 
 import torch
 
@@ -10,9 +11,17 @@ from skerry.config.references import sections
 from skerry.config.schema import Config
 from skerry.errors import UserError
 from skerry.inference.vllm_process import find_executable
+from skerry.model.critic import make_critic
 from skerry.model.lora import add_lora
 from skerry.model.policy import choose_device
 from skerry.model.source import ModelSource, find_model
+
+
+class ParameterCounts(NamedTuple):
+    model: int
+    held: int  # by the trainer, with adapters, a critic and a copy of the starting model
+    trained: int
+    frozen: int  # of the hosted teachers, sources and judges
 
 
 class Blueprint:
@@ -65,6 +74,22 @@ class Blueprint:
         frozen = [s for s in sections(self.config) if isinstance(s, FrozenConfig) and not s.base_url]
         distinct = {(settings.model, settings.revision): settings for settings in frozen}
         return [(settings, find_model(*key)) for key, settings in distinct.items()]
+
+    @cached_property
+    def parameter_counts(self) -> ParameterCounts:
+        config, module = self.config, self.model.empty_module()
+        parameters = module.num_parameters()
+        if config.lora:
+            with torch.device("meta"):
+                add_lora(module, config.lora, 0)
+        trained = module.num_parameters(only_trainable=True)
+        held = (2 if config.loss.kl_beta and not config.lora else 1) * module.num_parameters()
+        if config.critic:
+            make_critic(module, config.critic)
+            held += module.num_parameters()
+            trained += module.num_parameters(only_trainable=True)
+        frozen = sum(source.empty_module().num_parameters() for _, source in self.hosted_frozen)
+        return ParameterCounts(parameters, held, trained, frozen)
 
     def require_backend(self) -> None:
         if isinstance(self.inference, VllmConfig) and (problem := self._vllm_problem(self.inference)):

@@ -12,9 +12,7 @@ from skerry.hosts.blueprint import Blueprint
 from skerry.inference.cache import cache_shape
 from skerry.inference.local import cache_bytes
 from skerry.inference.vllm_process import Serving
-from skerry.model.critic import make_critic
 from skerry.model.logprobs import CHUNK_LOGITS, KEPT_CHUNKS
-from skerry.model.lora import add_lora
 from skerry.trainer.trainer import micro_batch_tokens
 
 _GPU_SLACK_GB = 4  # two CUDA contexts, and fragmentation
@@ -34,17 +32,8 @@ class Estimate(BaseModel):
 
 
 def estimate(blueprint: Blueprint, device: torch.device, dtype: torch.dtype) -> Estimate:
-    config, module, width = blueprint.config, blueprint.model.empty_module(), dtype.itemsize
-    parameters = module.num_parameters()
-    if config.lora:
-        with torch.device("meta"):
-            add_lora(module, config.lora, 0)
-    trained = module.num_parameters(only_trainable=True)
-    copies = 2 if config.loss.kl_beta and not config.lora else 1
-    held = copies * module.num_parameters()
-    if config.critic:
-        make_critic(module, config.critic)
-        held, trained = held + module.num_parameters(), trained + module.num_parameters(only_trainable=True)
+    config, width = blueprint.config, dtype.itemsize
+    parameters, held, trained, frozen_parameters = blueprint.parameter_counts
     state = held * width + trained * (12 if width == 4 else 16)
 
     shape = blueprint.model.config.get_text_config()
@@ -72,10 +61,8 @@ def estimate(blueprint: Blueprint, device: torch.device, dtype: torch.dtype) -> 
             if device == blueprint.device
             else cache
         )
-    frozen = width * sum(
-        source.empty_module().num_parameters() + step_tokens * 2 * prod(cache_shape(source.config))
-        for _, source in blueprint.hosted_frozen
-    )
+    frozen_cache = sum(2 * prod(cache_shape(source.config)) for _, source in blueprint.hosted_frozen)
+    frozen = width * (frozen_parameters + step_tokens * frozen_cache)
     return Estimate(
         parameters=parameters,
         trained_parameters=trained,
