@@ -14,6 +14,7 @@ from skerry.storage.location import in_threads
 from skerry.storage.s3 import OUTAGE_SECONDS
 from skerry.store.islands_store import IslandsStore
 from skerry.store.rounds import SyncerRecord
+from skerry.terminal import command_line
 
 logger = logging.getLogger(__name__)
 
@@ -56,10 +57,8 @@ class Crew:
         """For the shared store. An island's error may quote its tasks."""
         state = self.ended[name]
         if keeps_apart(self._config, name):
-            own = member_config(self._config, name).store
-            return (
-                f"island {name!r} has {state.phase}; see the warning above, or `skerry status {own}/{name}`"
-            )
+            status = command_line("skerry", "status", f"{member_config(self._config, name).store}/{name}")
+            return f"island {name!r} has {state.phase}; see the warning above, or `{status}`"
         return f"island {name!r} has {state.phase}: {state.detail or 'its flow run was cancelled'}"
 
     def _ask(self, name: str, number: int) -> Job:
