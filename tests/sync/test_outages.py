@@ -1,4 +1,3 @@
-import errno
 import threading
 from types import SimpleNamespace
 
@@ -78,7 +77,7 @@ def test_a_round_survives_an_outage_of_the_store(sea, bucket, monkeypatch, outla
     async def call(files, method, *arguments, **keywords):
         if not is_up.is_set():
             refused.append(method)
-            raise OSError(errno.EBUSY, "SlowDown")
+            raise ConnectionResetError
         return await real(files, method, *arguments, **keywords)
 
     def look(island):
