@@ -3,7 +3,6 @@
 import json
 import pkgutil
 from collections.abc import Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +11,7 @@ from prefect import get_client
 from prefect.client.orchestration import SyncPrefectClient
 from prefect.client.schemas.actions import DeploymentScheduleCreate, WorkPoolCreate
 from prefect.client.schemas.schedules import CronSchedule
-from prefect.exceptions import ObjectAlreadyExists, ObjectNotFound
+from prefect.exceptions import ObjectAlreadyExists
 from prefect.settings import get_current_settings
 from pydantic import ValidationError
 
@@ -24,6 +23,7 @@ from skerry.config.sources import GymData, TasksetData
 from skerry.errors import UserError, describe
 from skerry.flows.launch import require_answer
 from skerry.flows.orchestration import as_outage, pool_problem
+from skerry.flows.redeploying import teams_settings
 from skerry.hashing import digest
 from skerry.model.source import find_model
 from skerry.run.plan import Plan
@@ -32,7 +32,6 @@ from skerry.sync.islands_run import agreed_info
 from skerry.terminal import show
 
 _PACKAGE = Path(__file__).parents[1]
-_SCHEDULE_FIELDS = {"schedule", "active", "parameters", "slug"}
 
 
 def deploy(
@@ -153,12 +152,8 @@ def _register(
 ) -> str:
     """Without a schedule, those that the deployment has are kept."""
     flow = pkgutil.resolve_name(entry["entrypoint"])
-    name, schedules = f"{flow.name}/{entry['name']}", [schedule] if schedule else []
-    with suppress(ObjectNotFound):
-        kept = client.read_deployment_by_name(name).schedules
-        schedules = schedules or [
-            DeploymentScheduleCreate.model_validate(s.model_dump(include=_SCHEDULE_FIELDS)) for s in kept
-        ]
+    name, pool = f"{flow.name}/{entry['name']}", entry["work_pool"]["name"]
+    settings = teams_settings(client, name, pool) | ({"schedules": [schedule]} if schedule else {})
     client.create_deployment(
         client.create_flow(flow),
         entry["name"],
@@ -166,8 +161,8 @@ def _register(
         entrypoint=entry["entrypoint"],
         parameters=entry.get("parameters", {}),
         parameter_openapi_schema=flow.parameters.model_dump_for_openapi(),
-        work_pool_name=entry["work_pool"]["name"],
+        work_pool_name=pool,
         pull_steps=[],
-        schedules=schedules,
+        **settings,
     )
     return name

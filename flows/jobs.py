@@ -29,6 +29,7 @@ from skerry.flows.orchestration import (
     pool_problem,
     this_flow_run,
 )
+from skerry.flows.redeploying import teams_settings
 from skerry.hashing import digest
 from skerry.jobs.job import Job, JobState, Phase
 from skerry.jobs.process import ProcessJob
@@ -159,7 +160,8 @@ class Deployments:
         copied = default.model_dump(
             include={"flow_id", "entrypoint", "path", "pull_steps", "parameter_openapi_schema"}
         )
-        created: UUID = client.create_deployment(name=f"on-{pool}", work_pool_name=pool, **copied)
+        kept = teams_settings(client, f"{flow}/on-{pool}", pool)
+        created: UUID = client.create_deployment(name=f"on-{pool}", work_pool_name=pool, **copied, **kept)
         return client.read_deployment(created)
 
 
