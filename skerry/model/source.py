@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from huggingface_hub import snapshot_download
+from huggingface_hub.errors import GatedRepoError
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from transformers.generation.configuration_utils import GenerationConfig
 from transformers.utils import logging
@@ -91,22 +92,55 @@ def find_model(name: str, revision: str | None = None) -> ModelSource:
     mirror = _mirror(name) if "://" in name else None
     folder, commit = mirror.fetch(_is_needed_at_once) if mirror else Path(name), None
     if (folder / "adapter_config.json").exists():
-        settings = json.loads((folder / "adapter_config.json").read_bytes())
-        base = find_model(settings["base_model_name_or_path"], settings.get("revision"))
-        has_tokenizer = (folder / "tokenizer_config.json").exists()
-        own = AutoTokenizer.from_pretrained(folder) if has_tokenizer else base.tokenizer
-        return replace(base, adapter=str(folder), tokenizer=own)
+        return _find_adapter(name, folder)
     if not (mirror or folder.is_dir()):
-        try:
-            with progress_bars_off():
-                folder = Path(snapshot_download(name, revision=revision, allow_patterns=_SMALL_FILES))
-        except Exception as error:
-            raise UserError(
-                f"model {name!r} is not a folder, and could not be fetched from the Hugging Face hub "
-                f"({describe(error)})"
-            ) from error
+        folder = _small_files_from_hub(name, revision)
         commit = folder.name
+    return _read_model(name, folder, commit, mirror)
+
+
+def _small_files_from_hub(name: str, revision: str | None) -> Path:
+    try:
+        with progress_bars_off():
+            return Path(snapshot_download(name, revision=revision, allow_patterns=_SMALL_FILES))
+    except GatedRepoError as error:
+        raise UserError(
+            f"model {name!r} is gated: ask for access on its page of the Hugging Face hub, "
+            "then run `hf auth login` or set HF_TOKEN, on every machine that loads it"
+        ) from error
+    except Exception as error:
+        raise UserError(
+            f"model {name!r} is not a folder, and could not be fetched from the Hugging Face hub "
+            f"({describe(error)})"
+        ) from error
+
+
+def _find_adapter(name: str, folder: Path) -> ModelSource:
+    try:
+        settings = json.loads((folder / "adapter_config.json").read_bytes())
+        base_name = settings.get("base_model_name_or_path")
+        has_tokenizer = (folder / "tokenizer_config.json").exists()
+        own: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False) if has_tokenizer else None
+    except Exception as error:
+        raise UserError(f"the adapter {name!r} cannot be read ({describe(error)})") from error
+    if not base_name or Path(base_name).resolve() == folder.resolve():
+        raise UserError(f"the adapter {name!r} names no base model (base_model_name_or_path)")
+    try:
+        base = find_model(base_name, settings.get("revision"))
+    except UserError as error:
+        raise UserError(f"the adapter {name!r} needs its base, but {error}") from error
+    if base.adapter:
+        raise UserError(f"the base of the adapter {name!r} is an adapter too; merge {base_name!r} first")
+    tokenizer = base.tokenizer if own is None else own
+    # An adapter that has taught a base model to chat brings its own end of a turn.
+    stop_ids = base.stop_ids | ({tokenizer.eos_token_id} - {None})
+    return replace(base, adapter=str(folder), tokenizer=tokenizer, stop_ids=stop_ids)
+
+
+def _read_model(name: str, folder: Path, commit: str | None, mirror: "Mirror | None") -> ModelSource:
     if not (folder / "config.json").exists():
+        if (folder / "adapter_config.json").exists():
+            raise UserError(f"model {name!r} is an adapter on the hub; download it, and name that folder")
         raise UserError(f"model {name!r} has no config.json, so it is not a transformers model")
     if not commit and not (_weight_names(mirror.sizes) if mirror else _weight_files(folder)):
         raise UserError(f"model {name!r} has no weights (*.safetensors)")
