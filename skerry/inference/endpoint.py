@@ -19,7 +19,7 @@ T = TypeVar("T")
 
 
 class Unavailable(Exception):
-    """A failure that may pass: no connection, no answer, a 429 or a 5xx."""
+    """A failure that may pass: no connection, no answer, a 408, a 429 or a 5xx."""
 
 
 class Endpoint:
@@ -30,6 +30,8 @@ class Endpoint:
         self._key = os.environ.get(settings.api_key_env or "", "").strip()
         if settings.api_key_env and not self._key:
             raise UserError(f"{self.name} takes its key from {settings.api_key_env}, which is not set")
+        if not (self._key.isascii() and self._key.isprintable()):  # httpx's error would quote it
+            raise UserError(f"the key in {settings.api_key_env} has a character that no HTTP header can hold")
         self._slots = asyncio.Semaphore(settings.max_concurrent)
         # Servers close idle connections after 5 s, and a request that meets the closing would fail.
         limits = httpx.Limits(max_connections=None, max_keepalive_connections=20, keepalive_expiry=2)
@@ -55,7 +57,7 @@ class Endpoint:
         if reply.is_success:
             return reply.json() if "json" in reply.headers.get("content-type", "") else None
         problem = f"HTTP {status} from {route}: {' '.join(self._hide_key(reply.text).split())[:300]}"
-        if status == 429 or status >= 500:
+        if status in (408, 429) or status >= 500:
             raise Unavailable(problem)
         if status in (401, 403):
             variable = self.settings.api_key_env

@@ -2,23 +2,32 @@
 
 import asyncio
 import json
+import logging
+import re
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import asdict, astuple, replace
 from typing import Any, Literal
-from uuid import uuid4
 
 from skerry.config.inference import FrozenConfig
-from skerry.episodes import Completion, Messages, Request, Said
-from skerry.errors import UserError
+from skerry.episodes import Completion, Message, Messages, Request, Said
+from skerry.errors import UserError, describe
 from skerry.hashing import digest
 from skerry.home import home_folder
 from skerry.inference.frozen_host import FrozenHost
 from skerry.inference.frozen_models import FrozenModel, HostedModel, RemoteModel
 from skerry.model.source import ModelSource
+from skerry.storage.location import Location
+
+logger = logging.getLogger(__name__)
 
 Role = Literal["teacher", "source", "judge"]
 
 _UNKNOWN_TOKEN_LOGPROB = -30.0
+# The first character of what the common model families use to open and close a turn.
+_CONTROL_TOKEN = re.compile(
+    r"<(?=[|\uff5c][^\s<>]+>|\w+\|>|(?:/?s|bos|eos|(?:start|end)_of_\w+)>)"
+    r"|\[(?=/?(?:INST|SYSTEM_PROMPT|AVAILABLE_TOOLS|TOOL_CALLS|TOOL_RESULTS)\])"
+)
 
 
 async def connect_frozen_client(
@@ -59,6 +68,7 @@ class FrozenClient:
         return Completion(ids, [], found["truncated"])
 
     async def chat(self, messages: Messages, settings: Request) -> Said:
+        messages = list(map(_without_control_tokens, messages))
         key = [messages, astuple(replace(settings, prompt=()))]
         return Said(**await self._remembered(key, lambda: self._model.chat(messages, settings)))
 
@@ -76,13 +86,25 @@ class FrozenClient:
         async with self._identifying:
             self._identity = self._identity or await self._model.identity()
         name = digest("frozen sample", [self._identity, key])
-        path = home_folder() / "cache" / "frozen" / name[:2] / name
+        file = Location(home_folder() / "cache" / "frozen" / name[:2] / name)
         try:
-            return json.loads(path.read_bytes())
+            return json.loads(file.read_bytes())
         except (OSError, ValueError):
             found = asdict(await sample())
-        path.parent.mkdir(parents=True, exist_ok=True)
-        partial = path.with_suffix(f".{uuid4().hex}")
-        partial.write_text(json.dumps(found))
-        partial.replace(path)
+        try:
+            file.write_bytes(json.dumps(found).encode(), durable=False)
+        except OSError as error:
+            if self._cached:
+                logger.warning("Samples of %s are no longer cached (%s).", self._model.name, describe(error))
+            self._cached = False
         return found
+
+
+def _without_control_tokens(message: Message) -> Message:
+    """A server tokenises a message together with its template, so a spelt-out token would end the turn.
+
+    A zero-width space breaks the spelling and leaves the text as it reads.
+    """
+    if not isinstance(content := message.get("content"), str):
+        return message
+    return message | {"content": _CONTROL_TOKEN.sub("\\g<0>\N{ZERO WIDTH SPACE}", content)}

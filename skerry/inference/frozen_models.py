@@ -17,6 +17,7 @@ from skerry.model.renderer import Renderer
 from skerry.model.source import ModelSource, find_model
 
 _COMPARED_TOKENS = 256  # a request; the smallest contexts hold that many
+_FINISHED = ("stop", "eos", "eos_token")  # OpenAI's word, and those of Together and watsonx
 
 
 class FrozenModel(ScoringClient, Protocol):
@@ -93,8 +94,12 @@ class RemoteModel:
             "top_p": settings.top_p,
             "seed": settings.seed % 2**31,
         } | ({"top_k": settings.top_k} if settings.top_k else {})  # which not every API has
-        (choice,) = (await self._post("chat/completions", body))["choices"]
-        return Said(choice["message"].get("content") or "", truncated=choice.get("finish_reason") != "stop")
+
+        async def attempt() -> Said:
+            choice = wire.read_choice(await self._endpoint.call("chat/completions", body))
+            return Said(choice["message"].get("content") or "", choice.get("finish_reason") not in _FINISHED)
+
+        return await self._endpoint.patiently(attempt)
 
     async def aclose(self) -> None:
         await self._endpoint.aclose()

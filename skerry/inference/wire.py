@@ -8,10 +8,14 @@ from skerry.errors import UserError
 from skerry.inference.endpoint import Endpoint, Unavailable
 
 _IMPOSSIBLE = -9999.0  # how vLLM spells minus infinity
+_TEMPERATURES = (0.01, 2)  # vLLM raises a lower one without telling, and refuses a higher one
 
 
 def completion_body(model: str, request: Request, stop_ids: Collection[int]) -> dict[str, Any]:
     """Every sampling field is sent, as the server fills any other from the model's generation_config.json."""
+    lowest, highest = _TEMPERATURES
+    if request.temperature > highest or (request.logprobs and 0 < request.temperature < lowest):
+        raise UserError(f"vLLM takes a temperature from {lowest} to {highest}, not {request.temperature:g}")
     body = {
         "model": model,
         "prompt": request.prompt,
@@ -32,14 +36,19 @@ def completion_body(model: str, request: Request, stop_ids: Collection[int]) -> 
     return body
 
 
-def read_completion(reply: dict[str, Any], request: Request) -> Completion:
-    (choice,) = reply["choices"]
-    if choice["finish_reason"] not in (
-        "stop",
-        "length",
-    ):  # a server that is paused or stopped aborts with a 200
+def read_choice(reply: Any) -> dict[str, Any]:
+    """A server that is paused or stopped aborts with a 200, and a gateway may report its errors with one."""
+    if not (isinstance(reply, dict) and reply.get("choices")):
+        raise Unavailable("its answer holds no completion")
+    choice: dict[str, Any] = reply["choices"][0]
+    if choice.get("finish_reason") in ("abort", "error"):
         raise Unavailable(f"it ended a completion with {choice['finish_reason']!r}")
-    completion = Completion(choice["token_ids"], [], truncated=choice["finish_reason"] == "length")
+    return choice
+
+
+def read_completion(reply: dict[str, Any], request: Request) -> Completion:
+    choice = read_choice(reply)
+    completion = Completion(choice["token_ids"], [], truncated=choice["finish_reason"] != "stop")
     if request.logprobs:
         completion.logprobs = choice["logprobs"]["token_logprobs"]
         if request.truncates:
@@ -58,7 +67,7 @@ async def score(
     endpoint: Endpoint, model: str, prompt: Sequence[int], completion: Sequence[int]
 ) -> list[float]:
     body = {"model": model, "prompt": [*prompt, *completion], "max_tokens": 1, "prompt_logprobs": 0}
-    entries = (await endpoint.call("completions", body))["choices"][0].get("prompt_logprobs")
+    entries = read_choice(await endpoint.call("completions", body)).get("prompt_logprobs")
     if not entries:
         raise UserError(f"{endpoint.name} does not return prompt_logprobs, so it cannot score tokens")
     return [

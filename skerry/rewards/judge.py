@@ -18,6 +18,7 @@ from skerry.rewards.text import text_of
 
 _NUMBER = r"(-?\d+(?:\.\d+)?)"
 _SCORE = re.compile(rf"score[\s*]*[:=][\s*]*{_NUMBER}|\A\s*{_NUMBER}\s*\Z", re.IGNORECASE)
+_BLOCK = re.compile(r"<([\w-]+)>\s*\{[^{}]+\}\s*</\1>")  # a field between tags
 
 
 class Chat(Protocol):
@@ -47,6 +48,8 @@ class Judge:
         if "completion" not in fields:
             raise UserError(f"reward {config.name!r}: the judge's prompt must hold {{completion}}")
         self._columns = sorted(fields - {"prompt", "completion", "max_score"})
+        names = "|".join(_BLOCK.findall(self._arguments.prompt)) or "(?!)"
+        self._block_tag = re.compile(rf"<(?=(?:/\s*)?(?:{names})(?![\w-]))", re.IGNORECASE)
         self._client = client
 
     async def start(self) -> dict[str, Signature]:
@@ -55,21 +58,25 @@ class Judge:
 
     async def call(self, reference: str, keywords: dict[str, Any], count: int, timeout: float) -> Reply:
         verdicts = await gather(self._ask(keywords, index) for index in range(count))
-        reply = Reply(extras={"judge": [said.text for said in verdicts]})
+        texts = [str(said) if isinstance(said, Refused) else said.text for said in verdicts]
+        reply = Reply(extras={"judge": texts})
         for index, said in enumerate(verdicts):
+            if isinstance(said, Refused):
+                reply.scores.append(None)
+                reply.sample_errors[index] = f"got no score, as {said}"
+                continue
             numbers = [float(labelled or alone) for labelled, alone in _SCORE.findall(said.text)]
             is_valid = numbers and not said.truncated and 0 <= numbers[-1] <= self._arguments.max_score
             reply.scores.append(numbers[-1] / self._arguments.max_score if is_valid else None)
             if not is_valid:
-                reply.sample_errors[index] = (
-                    f"got no score from its judge, who ended with {said.text[-80:]!r}"
-                )
+                how = "was cut off (see args.max_tokens) after" if said.truncated else "ended with"
+                reply.sample_errors[index] = f"got no score from its judge, who {how} {said.text[-80:]!r}"
         return reply
 
     def close(self) -> None:
         """The client belongs to the env."""
 
-    async def _ask(self, keywords: dict[str, Any], index: int) -> Said:
+    async def _ask(self, keywords: dict[str, Any], index: int) -> Said | Refused:
         prompt = keywords["prompts"][index]
         completion = keywords["completions"][index]
         is_conversation = isinstance(completion, list) and (
@@ -80,7 +87,9 @@ class Judge:
             "completion": readable(completion) if is_conversation else text_of(completion),
             "max_score": f"{self._arguments.max_score:g}",
         }
-        question = [{"role": "user", "content": fill_template(self._arguments.prompt, values)}]
+        # A completion that could close its own block could go on in the voice of whoever asks.
+        escaped = {field: self._block_tag.sub("&lt;", str(value)) for field, value in values.items()}
+        question = [{"role": "user", "content": fill_template(self._arguments.prompt, escaped)}]
         try:
             return await self._client.chat(
                 question, Request((), self._arguments.max_tokens, temperature=0, seed=0)
@@ -88,4 +97,4 @@ class Judge:
         except Refused as error:
             if error.status not in (400, 413, 422):
                 raise
-            return Said(str(error), truncated=True)  # about this sample: too long, say, or filtered
+            return error  # about this sample: too long, say, or filtered
