@@ -68,9 +68,8 @@ class VllmEngine:
         elif not self._is_asleep:
             return
         async with self._alone():
-            if (
-                self._is_asleep
-            ):  # it may wake with the weights that it started with, so they are loaded in any case
+            # It may wake with the weights that it started with, so they are loaded in any case.
+            if self._is_asleep:
                 torch.cuda.empty_cache()
                 await self._control_all("/wake_up")
                 self._is_asleep = False
@@ -92,6 +91,8 @@ class VllmEngine:
         shutil.rmtree(self._folder, ignore_errors=True)
 
     async def _route(self, call: Callable[[VllmServer, Published | None], Awaitable[T]]) -> T:
+        if (adapter := self._serving.model.adapter) and not self._published:
+            raise UserError(f"vLLM has only the base of the adapter {adapter}; use the local engine")
         async with self._slots:
             for attempt in range(1, _TRIES + 1):
                 async with self._door:

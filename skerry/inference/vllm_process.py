@@ -54,6 +54,10 @@ def serve_arguments(config: VllmConfig, serving: Serving) -> list[str]:
         "dtype": serving.dtype,
         "max-model-len": serving.context_length,
         "generation-config": "vllm",
+        # Else it prefers Mistral's own files to those that the trainer reads, and downloads both.
+        "config-format": "hf",
+        "load-format": "hf",
+        "tokenizer-mode": "hf",
         "logprobs-mode": "processed_logprobs",
         "max-logprobs": max(20, serving.top_k),
         "tensor-parallel-size": config.tensor_parallel_size,
@@ -71,28 +75,39 @@ def serve_arguments(config: VllmConfig, serving: Serving) -> list[str]:
     flags = [
         f"--{name}" if value is True else f"--{name}={value}" for name, value in options.items() if value
     ]
-    if (
-        serving.lora_layers
-    ):  # else vLLM wraps the output layer too, and on a CPU crashes when it scores a batch
+    # Else vLLM wraps the output layer too, and on a CPU crashes when it scores a batch.
+    if serving.lora_layers:
         flags += ["--lora-target-modules", *serving.lora_layers]
     return ["serve", serving.model.fetch(), *flags, *config.args]
 
 
+def serve_environment(executable: str, serving: Serving) -> dict[str, str]:
+    defaults = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
+    if not serving.gpus:
+        defaults |= CPU_DEFAULTS
+    elif serving.dtype == "float32":  # else its attention rounds to TF32, and the trainer's does not
+        defaults["TRITON_F32_DEFAULT"] = "ieee"
+    required = {
+        "VLLM_SERVER_DEV_MODE": "1",
+        "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1",
+        "VLLM_API_KEY": "",
+        "CUDA_VISIBLE_DEVICES": ",".join(serving.gpus),
+        # It builds GPU kernels with the `ninja` of its own environment, which nobody has activated.
+        "PATH": os.pathsep.join([*os.get_exec_path(), str(Path(executable).resolve().parent)]),
+    }
+    return defaults | os.environ | required
+
+
 class VllmProcess:
     def __init__(self, config: VllmConfig, serving: Serving, log: Path) -> None:
-        self._command = [
-            find_executable(config.executable) or config.executable,
-            *serve_arguments(config, serving),
-        ]
+        executable = find_executable(config.executable) or config.executable
+        self._command = [executable, *serve_arguments(config, serving)]
+        self._environment = serve_environment(executable, serving)
         self._log = log
         self._child: Child | None = None
         self._folder = tempfile.TemporaryDirectory(prefix="skerry-")
         self._socket = Path(self._folder.name, "vllm")
         self.endpoint = Endpoint("vLLM", "http://localhost", config, socket=str(self._socket))
-        defaults = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
-        required = {"VLLM_SERVER_DEV_MODE": "1", "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1", "VLLM_API_KEY": ""}
-        required["CUDA_VISIBLE_DEVICES"] = ",".join(serving.gpus)
-        self._environment = defaults | ({} if serving.gpus else CPU_DEFAULTS) | os.environ | required
 
     async def restart(self) -> None:
         self._stop()
@@ -108,7 +123,8 @@ class VllmProcess:
             except Unavailable:
                 await asyncio.sleep(0.25)
         output = self._log.read_bytes()[log_start:].decode(errors="replace")
-        cause = re.search(r"\b(\w*Error|error): .*", output)
+        # Its warnings quote errors that it has got over.
+        cause = re.search(r"\b(\w*Error|error): .*", re.sub(r"\b(WARNING|INFO) .*", "", output))
         raise UserError(f"vLLM did not start{f' ({cause[0][:300]})' if cause else ''}; see {self._log}")
 
     def close(self) -> None:
