@@ -87,3 +87,14 @@ def test_a_huge_log_ratio_gives_a_finite_gradient(name, weight, logprob):
     found = gradient([one], [logprob, -1.0], type=name)
     assert max(map(abs, found)) < 10
     assert weight or found == pytest.approx([0, 1])
+
+
+@pytest.mark.parametrize("weight", [1.0, 0.0])
+@pytest.mark.parametrize("logprob", [-0.01, -200.01])
+def test_a_huge_gap_gives_a_finite_gradient_in_each_kl_term_too(weight, logprob):
+    other = [-200.02 - logprob, -1.0]  # 200 below it, or 200 above
+    weights = {"rl": [weight, 1.0], "ref_kl": [weight, 1.0]}
+    one = sample(other, -1.0, ref_logprobs=other, weights=weights)
+    found = gradient([one], [logprob, -1.0], start=other, kl_tau=0.1, kl_beta=0.1)
+    assert torch.tensor(found).square().sum().isfinite()
+    assert (found[0] != 0) == bool(weight)

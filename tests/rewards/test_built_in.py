@@ -60,3 +60,25 @@ def test_text_rewards():
     assert exact_match([" 007\n", "7", "7"], ["007", "007", 7]) == [1, 0, 1]
     assert similarity(["abcd", "abxy", ""], ["abcd"] * 3) == [1, 0.5, 0]
     assert format_regex(["<a>1\n2</a>", "so <a>1</a>"], pattern="<a>.*</a>") == [1, 0]
+
+
+@pytest.mark.parametrize(
+    "final", ["0", "7", "18", "-3", "-10", "1000", "2,125", "114,200", "1,450,000", "109200000"]
+)
+@pytest.mark.parametrize(
+    "steps",
+    [
+        "He pays 3 * $2.50 = $<<3*2.5=7.5>>7.50 a day.\nSo in all he pays ${}.",
+        "First, 25% of 80 is 80 x .25 = <<80*.25=20>>20\nThat leaves 1/2 * (80 - 20) = <<1/2*(80-20)=30>>30",
+        "Her age: 2x + 4 = 3*x - 6, so x = <<10=10>>10.\nThe answer is \u20ac{} \u2013 that\u2019s all",
+    ],
+)
+def test_a_worked_solution_in_gsm8ks_form_scores_one_against_itself_and_only_against_itself(steps, final):
+    solution = f"{steps.format(final)}\n#### {final}"
+    completions = [
+        solution,
+        f"{solution}\nI checked it 2 times.",
+        rf"\boxed{{{final.replace(',', '')}}}",
+        solution,
+    ]
+    assert math_answer(completions, [solution, solution, solution, "#### 41"]) == [1, 1, 1, 0]
