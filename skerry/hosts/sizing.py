@@ -13,6 +13,7 @@ from skerry.inference.cache import cache_shape
 from skerry.inference.local import cache_bytes
 from skerry.inference.vllm_process import Serving
 from skerry.model.logprobs import CHUNK_LOGITS, KEPT_CHUNKS
+from skerry.model.tree import most_nodes
 from skerry.trainer.trainer import micro_batch_tokens
 
 _GPU_SLACK_GB = 4  # two CUDA contexts, and fragmentation
@@ -42,16 +43,16 @@ def estimate(blueprint: Blueprint, device: torch.device, dtype: torch.dtype) -> 
     per_token = (
         layers * shape.hidden_size + 2 * layer if config.trainer.activation_checkpointing else layers * layer
     )
-    tokens = max(blueprint.longest_sequence, micro_batch_tokens(config.trainer, device))
+    longest = blueprint.longest_sequence
+    in_a_tree = most_nodes(micro_batch_tokens(config.trainer, device), longest - config.sampling.max_tokens)
+    tokens = max(longest, int(in_a_tree))
     logits = (
         min(tokens * shape.vocab_size, KEPT_CHUNKS * CHUNK_LOGITS[device.type])
         + 3 * CHUNK_LOGITS[device.type]
     )
     activations = tokens * per_token * width + 4 * logits
 
-    step_tokens = config.groups_per_step * (
-        blueprint.longest_sequence + config.group_size * config.sampling.max_tokens
-    )
+    step_tokens = config.groups_per_step * (longest + config.group_size * config.sampling.max_tokens)
     cache = step_tokens * 2 * prod(cache_shape(shape)) * width
     if isinstance(blueprint.inference, VllmConfig):
         sampler = 0.0 if blueprint.inference.urls else parameters * width + cache
