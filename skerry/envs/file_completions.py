@@ -1,17 +1,51 @@
 """The completions that a data file brings for supervised training."""
 
+import json
 from dataclasses import replace
 
 from skerry.data.columns import column_key
 from skerry.data.task_set import TaskSet
 from skerry.data.tasks import check_messages
 from skerry.envs.trace import Trace
-from skerry.episodes import Episode, Messages, Task, as_messages
+from skerry.episodes import Completion, Episode, Task, as_messages
 from skerry.errors import UserError
 from skerry.model.renderer import Renderer
 
 
-def take_completions(tasks: TaskSet, column: str) -> None:
+class FileCompletions:
+    """With tools a completion is a conversation, and otherwise one turn's text."""
+
+    def __init__(self, column: str, renderer: Renderer, has_tools: bool) -> None:
+        self._column, self._key = column, column_key(column)
+        self._renderer, self._has_tools = renderer, has_tools
+
+    def take(self, tasks: TaskSet) -> None:
+        if self._has_tools:
+            _take_conversations(tasks, self._column, self._renderer)
+        else:
+            _take_texts(tasks, self._column)
+
+    def text(self, task: Task) -> str:
+        """Of a conversation, only to tell its length."""
+        value = task.columns[self._key]
+        return json.dumps(value, ensure_ascii=False, default=str) if self._has_tools else str(value)
+
+    def completion(self, task: Task) -> Completion:
+        return Completion(self._renderer.encode_reply(self.text(task), closed=True), [], truncated=False)
+
+    def recited(self, task: Task) -> Episode:
+        """The episode in which the model says the assistant's messages. No tool is run."""
+        trace = Trace(self._renderer, 0)
+        trace.hear(as_messages(task.prompt))
+        for message in task.columns[self._key]:
+            if message["role"] == "assistant":
+                trace.recite(message)
+            else:
+                trace.hear([message])
+        return trace.episode
+
+
+def _take_texts(tasks: TaskSet, column: str) -> None:
     """Leave each task's completion in `column`, as text.
 
     It is there already, as text or as an assistant's message, or else it is the prompt's last message.
@@ -38,7 +72,7 @@ def take_completions(tasks: TaskSet, column: str) -> None:
     tasks.require_values(column, "sft without a sampling.source")
 
 
-def take_conversations(tasks: TaskSet, column: str, renderer: Renderer) -> None:
+def _take_conversations(tasks: TaskSet, column: str, renderer: Renderer) -> None:
     """Leave each task's completion in `column`, as messages. By default: the prompt from its first answer."""
     key = column_key(column)
     tasks.columns.setdefault(key, column)
@@ -68,15 +102,3 @@ def take_conversations(tasks: TaskSet, column: str, renderer: Renderer) -> None:
             problem = error if isinstance(error, ValueError) else "a tool call needs a `name` and `arguments`"
             raise UserError(f"{tasks.name} {task.place}: {problem}") from None
         tasks.tasks[index] = replace(task, prompt=prompt, columns=task.columns | {key: messages})
-
-
-def recited(task: Task, messages: Messages, renderer: Renderer) -> Episode:
-    """The episode in which the model says the assistant's messages. No tool is run."""
-    trace = Trace(renderer, 0)
-    trace.hear(as_messages(task.prompt))
-    for message in messages:
-        if message["role"] == "assistant":
-            trace.recite(message)
-        else:
-            trace.hear([message])
-    return trace.episode

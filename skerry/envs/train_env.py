@@ -13,9 +13,8 @@ from skerry.concurrency import gather
 from skerry.config.environments import SecRLEnvConfig, VerifiersConfig
 from skerry.config.inference import FrozenConfig
 from skerry.config.schema import Config, EnvConfig
-from skerry.data.columns import column_key
 from skerry.data.tasks import load_tasks
-from skerry.envs.file_completions import recited, take_completions, take_conversations
+from skerry.envs.file_completions import FileCompletions
 from skerry.envs.filters import Filter
 from skerry.envs.hosted import HostedPlayer
 from skerry.envs.play import Player, Stage
@@ -58,7 +57,7 @@ class TrainEnv:
         self._eval_max_tokens = run.eval.max_tokens or self.sampling.max_tokens
         self._clients: list[FrozenClient] = []
         self._source: FrozenClient | None = None
-        self._completion_key: str | None = None
+        self._from_file: FileCompletions | None = None
         self._player = _player_for(config)
         self.secrlenv = self._player if isinstance(self._player, SecRLEnvPlayer) else None
         self._context_length = model.context_length
@@ -74,15 +73,14 @@ class TrainEnv:
         config, context = self.config, self._context_length
         train = load_tasks(config.data, config, "train")
         if config.algorithm.type == "sft" and not self.sampling.source:
-            if config.tools:
-                take_conversations(train, config.algorithm.completion_column, self.renderer)
-            else:
-                take_completions(train, config.algorithm.completion_column)
-            self._completion_key = column_key(config.algorithm.completion_column)
+            column = config.algorithm.completion_column
+            self._from_file = FileCompletions(column, self.renderer, bool(config.tools))
+            self._from_file.take(train)
         with self._blaming_algorithm():
             self.algorithm.prepare(train)
-            reserved = 1 if self._completion_key else self.sampling.max_tokens
-            fits = [drop_unfit_prompts(train, self.renderer, context, reserved, self._extra_text)]
+            reserved = 1 if self._from_file else self.sampling.max_tokens
+            extra_text = self._from_file.text if self._from_file else self.algorithm.extra_text
+            fits = [drop_unfit_prompts(train, self.renderer, context, reserved, extra_text)]
         self.splits = {"train": train}
         if config.eval_data:
             self.splits["eval"] = held_out = load_tasks(config.eval_data, config, "test")
@@ -145,7 +143,7 @@ class TrainEnv:
             () if self._player else self.encode(task),
             *(sampling.max_tokens, sampling.temperature, 0, sampling.top_k, sampling.top_p),
         )
-        size = 1 if self._completion_key else self._run.group_size
+        size = 1 if self._from_file else self._run.group_size
         requests = [replace(first, seed=derive_seed(*seeds, index)) for index in range(size)]
 
         async def finished(episode: Episode) -> Episode:
@@ -163,9 +161,8 @@ class TrainEnv:
 
         if not self._player:
             group = Group(draw, task, await gather(map(one_turn, range(size))))
-        elif self._completion_key:
-            episode = recited(task, task.columns[self._completion_key], self.renderer)
-            group = Group(draw, task, [await finished(episode)])
+        elif self._from_file:
+            group = Group(draw, task, [await finished(self._from_file.recited(task))])
         else:
             seed, client = derive_seed(*seeds, "group"), self._source or policy
             stage = Stage(draw, task, "train", steps_done + 1, seed, requests, client, *self._framing)
@@ -235,9 +232,8 @@ class TrainEnv:
         return [replace(first, seed=seed) for seed in seeds]
 
     async def _complete(self, task: Task, request: Request, policy: Client) -> Completion:
-        if self._completion_key:
-            text = str(task.columns[self._completion_key])
-            return Completion(self.renderer.encode_reply(text, closed=True), [], truncated=False)
+        if self._from_file:
+            return self._from_file.completion(task)
         if self._source is None or self._source.shares_tokens:
             return await (self._source or policy).generate(request)
         said = await self._source.chat(self.renderer.messages(task.prompt), request)
@@ -248,12 +244,6 @@ class TrainEnv:
     def _episode(self, index: int, request: Request, completion: Completion) -> Episode:
         samples = [sample_of(request.prompt, completion, request.temperature)] if completion.ids else []
         return Episode(samples, self.renderer.decode(completion), completion.truncated, index=index)
-
-    def _extra_text(self, task: Task) -> str:
-        if not self._completion_key:
-            return self.algorithm.extra_text(task)
-        completion = task.columns[self._completion_key]
-        return json.dumps(completion, ensure_ascii=False, default=str) if self._player else str(completion)
 
     @property
     def _framing(self) -> tuple[Renderer, int]:
