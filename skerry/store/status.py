@@ -2,16 +2,15 @@
 
 from collections.abc import Sequence
 from statistics import fmean
-from typing import Any
 
 from pydantic import BaseModel
 
-from skerry.records import EvalRecord, StepRecord, comparable
+from skerry.records import EvalRecord, StepRecord, Subscriptable, comparable
 from skerry.storage.documents import read_model
 from skerry.store.run_store import RunStore, State
 
 
-class Status(BaseModel):
+class Status(Subscriptable):
     run: str
     id: str
     state: State
@@ -23,10 +22,6 @@ class Status(BaseModel):
     checkpoints: list[int]
     steps: list[StepRecord]
     evals: list[EvalRecord]
-
-    def __getitem__(self, key: str) -> Any:
-        """The fields as `skerry status --json` has them."""
-        return self.model_dump(include={key})[key]
 
 
 class _Planned(BaseModel):
