@@ -153,6 +153,7 @@ def test_a_terminal_gets_a_bar(prefect):
     assert re.search(r"━.* step 4/4  reward .* tokens/s .* left", screen.decode())
 
 
+@pytest.mark.slow
 def test_the_uis_show_a_run_while_it_trains_and_leave_no_process():
     use_reward(
         "import os, time\n"
