@@ -10,6 +10,7 @@ from typing import Any
 from skerry.home import home_folder
 
 ROUTE = "/api/mlflow"
+PROBE = "/mlflow/address"  # below the API's URL. A server that answers it has the route.
 
 
 def note_address(url: str) -> None:
@@ -17,11 +18,12 @@ def note_address(url: str) -> None:
 
 
 def add_route(app: Any) -> None:
-    from starlette.responses import RedirectResponse
+    from starlette.responses import PlainTextResponse, RedirectResponse
     from starlette.routing import Route
 
     # A browser keeps the link's fragment, which is what names the run.
     app.router.routes.insert(0, Route(ROUTE, lambda _: RedirectResponse(address())))
+    app.router.routes.insert(0, Route(f"/api{PROBE}", lambda _: PlainTextResponse(address())))
 
 
 def address() -> str:

@@ -1,5 +1,7 @@
 """The training flow. The whole algorithm is here, as calls to tasks."""
 
+from contextlib import ExitStack
+
 from prefect import flow
 from prefect.client.schemas.objects import State
 from prefect.runtime import flow_run
@@ -9,8 +11,13 @@ from skerry.flows.driver import drive
 from skerry.flows.jobs import Deployments
 from skerry.flows.orchestration import mark_crashed, prefect_location
 from skerry.flows.parameters import ConfigParameter, OverridesParameter
+from skerry.flows.report import PrefectMonitor
+from skerry.monitors import Monitor, Tracker
+from skerry.monitors.clients import require_clients
 from skerry.monitors.console import ConsoleMonitor
 from skerry.monitors.mlflow import MlflowMonitor
+from skerry.monitors.prime import PrimeMonitor
+from skerry.monitors.wandb import WandbMonitor
 from skerry.run.attempt import open_run
 from skerry.run.run import Run
 from skerry.store.run_store import newest_checkpoint
@@ -40,28 +47,30 @@ def train(
 
 
 def _attempt(settings: Config, fork: str | None) -> Status:
+    require_clients(settings)
     with (
         ConsoleMonitor(settings.steps) as console,
+        ExitStack() as stack,  # the monitors close after the run, so that its last save waits for none
         open_run(settings, fork, flow_run.id, on_dead_flow_run=mark_crashed, pools=Deployments()) as run,
-        MlflowMonitor(run.store) as mlflow,
     ):
-        console.log_start(
-            str(run.store.root), run.step, {"Prefect": prefect_location(), "MLflow": mlflow.location}
-        )
+        trackers: list[Tracker] = [MlflowMonitor(run.store), WandbMonitor(run.store), PrimeMonitor(run.store)]
+        report = stack.enter_context(PrefectMonitor(run.store, links_to=trackers))
+        places = {tracker.name: stack.enter_context(tracker).location for tracker in trackers}
+        console.log_start(str(run.store.root), run.step, {"Prefect": prefect_location(), **places})
         if not run.is_finished:
-            _train_to_the_end(run, console, mlflow)
+            _train_to_the_end(run, [console, report, *trackers])
     status = read_status(run.store)
     console.log_summary(status)
     return status
 
 
-def _train_to_the_end(run: Run, console: ConsoleMonitor, mlflow: MlflowMonitor) -> None:
+def _train_to_the_end(run: Run, monitors: list[Monitor]) -> None:
     policy = connect_clients(run)
     while True:
         if run.evaluation_due:
             evals = evaluate(run, policy)
-            console.log_evals(evals)
-            mlflow.log_evals(evals)
+            for monitor in monitors:
+                monitor.log_evals(evals)
         if run.checkpoint_due:
             checkpoint(run, policy)
         if run.step >= run.config.steps:
@@ -77,6 +86,6 @@ def _train_to_the_end(run: Run, console: ConsoleMonitor, mlflow: MlflowMonitor) 
         policy = publish_weights(run, update)
 
         record = run.end_step()
-        console.log_step(record)
-        mlflow.log_step(record)
+        for monitor in monitors:
+            monitor.log_step(record)
     export_model(run, policy)

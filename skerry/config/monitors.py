@@ -4,6 +4,7 @@ from typing import Annotated
 
 from pydantic import Field, NonNegativeInt
 
+from skerry.config.inference import Url
 from skerry.config.section import Section
 
 
@@ -16,6 +17,8 @@ class MlflowConfig(Section):
     """Further tags of the run."""
     samples: NonNegativeInt = 16
     """Episodes in the table of each step and evaluation. 0 on an island with a store of its own."""
+    ui_url: Url | None = None
+    """The server's address for a browser, in links. By default `MLFLOW_TRACKING_URI`."""
 
 
 class WandbConfig(Section):

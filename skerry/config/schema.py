@@ -187,6 +187,8 @@ class Config(Section):
         loss, envs = "ipo", values.get("envs") if isinstance(values, dict) else None
         if isinstance(envs, list) and {_algorithm_of(env) for env in envs} == {"sao"}:
             values, loss = {"group_size": 1, "loss": {}} | values, "sao"
+        for monitor in ("mlflow", "wandb", "prime") if _is_private(values) else ():
+            values = with_default({"mlflow": {}} | values, monitor, "samples", 0)
         values = with_built_in_named(values, "loss", "skerry.algorithms.losses")
         return with_default(with_default(values, "loss", "type", loss), "inference", "type", "local")
 
@@ -205,6 +207,11 @@ class Config(Section):
         elif self.island:
             raise ValueError("`island` names a member of [islands], which this config lacks")
         return self
+
+    @property
+    def is_private(self) -> bool:
+        """Whether this is an island with a store of its own, whose text must reach no shared place."""
+        return _is_private(self.model_dump(include={"store", "island", "islands"}))
 
     @property
     def chat_template(self) -> str | None:
@@ -250,3 +257,9 @@ class Config(Section):
 def _algorithm_of(env: Any) -> str:
     env = with_built_in_named(env, "algorithm", "skerry.algorithms")
     return str(type_of(env.get("algorithm"))) if isinstance(env, dict) else ""
+
+
+def _is_private(values: Any) -> bool:
+    islands = values.get("islands") if isinstance(values, dict) and values.get("island") else None
+    shared = islands.get("shared") if isinstance(islands, dict) else None
+    return bool(shared) and values.get("store") != f"{shared}/islands"

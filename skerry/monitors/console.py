@@ -1,18 +1,18 @@
 """Progress on standard output: a bar on a terminal, and plain lines elsewhere."""
 
-import shlex
 import sys
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from datetime import timedelta
 from statistics import fmean
 from typing import Self
 
 from rich.progress import BarColumn, Progress, TextColumn
 
+from skerry.monitors.entries import main_figure
 from skerry.records import EvalRecord, StepRecord, comparable
 from skerry.store.status import Status
-from skerry.terminal import show
+from skerry.terminal import command_line, one_line, show
 
 
 class ConsoleMonitor:
@@ -32,7 +32,8 @@ class ConsoleMonitor:
     def __exit__(self, *_: object) -> None:
         self._stop_bar()
 
-    def log_start(self, run: str, step: int, reports_to: dict[str, str]) -> None:
+    def log_start(self, run: str, step: int, reports_to: Mapping[str, str | None]) -> None:
+        run = one_line(run)
         if step >= self._steps:
             show(f"{run} has already finished its {step} steps. Raise `steps` to go on.")
         else:
@@ -40,17 +41,14 @@ class ConsoleMonitor:
                 f"{f'Resuming {run} after step {step}' if step else f'Starting {run}'} ({self._steps} steps)"
             )
         for name, where in reports_to.items():
-            show(f"  {name}: {where}")
+            if where:
+                show(f"  {name}: {one_line(where)}")
 
     def log_step(self, record: StepRecord) -> None:
         self._seconds.append(record.seconds)
         left = timedelta(seconds=round(fmean(self._seconds) * (self._steps - record.step)))
-        reward = "none" if record.reward is None else f"{record.reward:.3f}"
         rate = record.completion_tokens / record.seconds
-        figure = f"reward {reward}"
-        if record.reward is None and "loss" in record.metrics:
-            figure = f"loss {record.metrics['loss']:.3f}"
-        line = f"step {record.step}/{self._steps}  {figure}  {rate:.0f} tokens/s  {left} left"
+        line = f"step {record.step}/{self._steps}  {main_figure(record)}  {rate:.0f} tokens/s  {left} left"
         if self._is_terminal:
             self._bar.update(self._task, completed=record.step, description=line)
             self._bar.start()
@@ -65,12 +63,14 @@ class ConsoleMonitor:
     def log_summary(self, status: Status) -> None:
         self._stop_bar()
         show(f"Finished {status.step} steps.")
+        if status.steps:
+            show(f"  Last step: {main_figure(status.steps[-1])}")
         evals = comparable(status.evals)
         for env in dict.fromkeys(record.env for record in evals):
             first, *later = [f"{record.reward:.3f}" for record in evals if record.env == env]
             show(f"  {env}: held-out reward {' -> '.join([first, *later[-1:]])}")
-        show(f"  Model: {status.model_uri}")
-        show(f"  See the run: skerry status {shlex.quote(status.run)}")
+        show(f"  Model: {one_line(str(status.model_uri))}")
+        show(f"  See the run: {command_line('skerry', 'status', status.run)}")
         show("  Curves, samples and tasks: skerry ui")
 
     def _stop_bar(self) -> None:

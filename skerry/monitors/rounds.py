@@ -1,6 +1,7 @@
 """A run of islands in words."""
 
 from skerry.store.islands_status import IslandsStatus, RoundSummary
+from skerry.terminal import one_line
 
 
 def describe_round(round: RoundSummary) -> str:
@@ -26,4 +27,5 @@ def describe_outcome(status: IslandsStatus) -> str:
         ]
         lines.append(f"  global model on {name}'s {env}: held-out reward {' -> '.join([first, *later[-1:]])}")
     lines += [f"  rejected push {id}: {reason}" for id, reason in status.rejected.items()]
-    return "\n".join([*lines, f"  Model: {status.model_uri or 'not exported yet'}"])
+    lines += [f"  Model: {status.model_uri or 'not exported yet'}"]
+    return "\n".join(map(one_line, lines))  # other sites write these names and errors

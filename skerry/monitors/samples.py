@@ -1,6 +1,7 @@
 """The samples that monitors show."""
 
 import json
+import math
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
@@ -8,7 +9,7 @@ from skerry.episodes import readable
 
 T = TypeVar("T")
 
-_COLUMNS = ["step", "env", "prompt", "completion", "reward", "advantage", "truncated"]
+_COLUMNS = ["prompt", "completion", "reward", "advantage", "truncated", "env", "step"]
 
 
 def sample_items(items: Sequence[T], count: int) -> list[T]:
@@ -18,14 +19,20 @@ def sample_items(items: Sequence[T], count: int) -> list[T]:
 
 
 def sample_table(episodes: Sequence[dict[str, Any]]) -> dict[str, Any] | None:
-    rows = [
-        {column: row[column] for column in _COLUMNS}
-        | _conversation(row)
-        | {f"{kind}/{name}": v for kind in ("scores", "errors", "extras") for name, v in row[kind].items()}
-        for row in episodes
-    ]
+    rows = list(map(shown_episode, episodes))
     columns = list(dict.fromkeys(column for row in rows for column in row))
-    return {"columns": columns, "data": [[row.get(c) for c in columns] for row in rows]} if rows else None
+    data = [[_finite(row.get(column)) for column in columns] for row in rows]
+    return {"columns": columns, "data": data} if rows else None
+
+
+def shown_episode(row: dict[str, Any]) -> dict[str, Any]:
+    named = {f"{kind}/{name}": v for kind in ("scores", "errors", "extras") for name, v in row[kind].items()}
+    return {column: row[column] for column in _COLUMNS} | _conversation(row) | named
+
+
+def _finite(value: Any) -> Any:
+    """JSON has no NaN, and a browser refuses a whole table for one."""
+    return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
 def _conversation(row: dict[str, Any]) -> dict[str, Any]:

@@ -194,7 +194,7 @@ def test_the_deployments_entrypoint_takes_its_parameters():
     assert load_flow_from_entrypoint(deployment["entrypoint"])(**parameters).state == "finished"
 
 
-def test_memory_is_flat_over_a_thousand_steps():
+def test_memory_is_flat_over_a_thousand_steps(prefect):
     use_reward(
         "import psutil, zlib\n"
         "def letters(completions, log_metric):\n"
@@ -204,3 +204,11 @@ def test_memory_is_flat_over_a_thousand_steps():
     status = train(steps=1000, groups_per_step=1, sampling__max_tokens=2, optimizer__lr=1e-6)
     early, late = (status.steps[index].metrics["envs/letters/logged/driver_mb"] for index in (200, 999))
     assert late - early < 40
+    # The fastest of 200 steps, which a busy machine does not move.
+    fastest = [min(record.seconds for record in status.steps[start : start + 200]) for start in (0, 800)]
+    assert fastest[1] < 2 * fastest[0]
+    only = FlowRunFilter(id={"any_": [RunStore(status.run).last_attempt().flow_run_id]})
+    sizes = {
+        artifact.key: len(str(artifact.data)) for artifact in prefect.read_artifacts(flow_run_filter=only)
+    }
+    assert sizes.keys() == {"progress", "report", "mlflow"} and sizes["report"] < 15_000
