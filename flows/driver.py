@@ -4,8 +4,8 @@ import logging
 import os
 import tempfile
 import time
-from collections.abc import Callable
-from contextlib import nullcontext, suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext, suppress
 from datetime import UTC, timedelta
 from functools import partial
 from pathlib import Path
@@ -37,6 +37,7 @@ from skerry.jobs.restarts import Restarts
 from skerry.libraries import configure_libraries
 from skerry.storage.location import Location
 from skerry.storage.locks import LEASE_SECONDS, lock_on
+from skerry.store.run_store import unmasked
 
 logger = logging.getLogger(__name__)
 
@@ -79,7 +80,8 @@ def _drive(
             restarts = Restarts(config.placement.max_restarts, mark)
             while True:
                 try:
-                    return work(config)
+                    with _signals_unmasked():
+                        return work(config)
                 except TerminationSignal:
                     # Prefect knows a cancel only while its own handler is in place, and we hold signals back.
                     with suppress(ConnectionError), as_outage():
@@ -92,6 +94,17 @@ def _drive(
                             f"{error}, and placement.max_restarts allows no more restarts"
                         ) from None
                     logger.warning("As %s, the run goes on from its last checkpoint.", error)
+
+
+@contextmanager
+def _signals_unmasked() -> Iterator[None]:
+    """A driver that seemed to have failed would dismiss its standby."""
+    try:
+        yield
+    except Exception as error:
+        if (first := unmasked(error)) is not error:
+            raise first from None
+        raise
 
 
 def _prepare(

@@ -50,9 +50,11 @@ def as_outage() -> Iterator[None]:
     try:
         yield
     except httpx.HTTPError as error:
-        if isinstance(error, httpx.HTTPStatusError) and error.response.status_code in _REFUSALS:
-            raise UserError(f"Prefect refused a request: {error.response.text[:300]}") from None
-        raise ConnectionError(f"Prefect does not answer ({type(error).__name__})") from None
+        reply = error.response if isinstance(error, httpx.HTTPStatusError) else None
+        if reply and reply.status_code in _REFUSALS:
+            raise UserError(f"Prefect refused a request: {reply.text[:300]}") from None
+        cause = f"status {reply.status_code}" if reply else type(error).__name__
+        raise ConnectionError(f"Prefect does not answer ({cause})") from None
 
 
 def pool_problem(client: SyncPrefectClient, name: str) -> str | None:

@@ -25,6 +25,23 @@ DRAIN_SECONDS = 15.0
 _outcome: ContextVar[Future[Any]] = ContextVar("outcome")
 
 
+class _OneWarning(logging.Filter):
+    """Prefect prints each event that it fails to send, whole."""
+
+    is_due = True
+
+    def filter(self, record: logging.LogRecord) -> bool:
+        if not str(record.msg).startswith("Service %r failed"):
+            return True
+        if self.is_due:
+            self.is_due = False
+            logger.warning("Prefect does not answer, and will lack some of this run's tasks.")
+        return False
+
+
+_lost_events = _OneWarning()
+
+
 def remembered(work: Callable[[], T]) -> T:
     """Call a flow's body, and keep what comes of it for `despite_outage`."""
     outcome = _outcome.get(None)
@@ -41,7 +58,8 @@ def remembered(work: Callable[[], T]) -> T:
 def despite_outage(flow: Callable[[], T]) -> T:
     """Call a flow. Its own result or error counts, where Prefect would raise its failure to report that."""
     outcome: Future[T] = Future()
-    token = _outcome.set(outcome)
+    token, _lost_events.is_due = _outcome.set(outcome), True
+    logging.getLogger("prefect._internal.concurrency").addFilter(_lost_events)  # for good: they fail late too
     try:
         return flow()
     except Exception as error:

@@ -1,5 +1,6 @@
 """One run's folder: its identity, its attempts, its single writer and its exported model."""
 
+from asyncio import CancelledError
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, Literal
@@ -126,9 +127,19 @@ class RunStore:
         write_model(self.root / name, value)
 
 
+def unmasked(error: BaseException) -> BaseException:
+    """A signal can come anywhere, and code that it has broken off may then fail as it cleans up.
+
+    Prefect's does, while it sets a task up.
+    """
+    first = error.__context__
+    is_signal = not isinstance(first, Exception | CancelledError | GeneratorExit | SystemExit)
+    return first if first and is_signal and not isinstance(error, UserError) else error
+
+
 def ending(error: BaseException) -> tuple[State, str | None]:
     """The state and the message to record for a start that this has ended."""
-    if not isinstance(error, Exception):
+    if not isinstance(unmasked(error), Exception):
         return "stopped", None
     return "failed", str(error) if isinstance(error, UserError) else describe(error)
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from uuid import uuid4
 
 import pytest
+from prefect import task_engine
 from tiny import REWARDS, cli, marked_processes, save_model, use_reward, wait_for
 
 import skerry
@@ -84,6 +85,7 @@ def test_stopping_after_each_step_of_two_epochs_changes_no_task_and_no_weight(ca
     assert "has already finished its 5 steps" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("place", "nth", "saved"),
     [
@@ -116,6 +118,7 @@ def test_after_kill_9_the_same_command_gives_an_unbroken_runs_weights(
     assert sorted(path.name for path in Path(status.run, "checkpoints").iterdir()) == ["000006"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("number", "place", "nth", "step"),
     [
@@ -131,6 +134,22 @@ def test_a_signal_saves_the_last_whole_step_and_takes_the_embedded_server_along(
     assert train(*SETTINGS).weights_sha256 == train("name=unbroken", *SETTINGS).weights_sha256
 
 
+def test_a_signal_while_prefect_sets_a_task_up_stops_the_run_and_does_not_fail_it(monkeypatch):
+    create = task_engine._create_task_run_locally
+
+    def interrupted(task, **keywords):
+        if task.name == "publish_weights":
+            raise KeyboardInterrupt
+        return create(task, **keywords)
+
+    monkeypatch.setattr(task_engine, "_create_task_run_locally", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        train("mlflow.enabled=false")
+    status = read_status(RunStore("runs/tiny"))
+    assert (status.state, status.error, status.checkpoints) == ("stopped", None, [1])
+
+
+@pytest.mark.slow
 def test_two_runs_start_at_once_in_a_new_home_and_a_second_writer_is_refused(project, monkeypatch):
     monkeypatch.delenv("PREFECT_API_URL")
     monkeypatch.setenv("SKERRY_HOME", str(project / "home"))
@@ -249,6 +268,7 @@ def test_resuming_is_exact_with_other_settings_too(project, overrides):
     assert train(*overrides).weights_sha256 == train("name=unbroken", *overrides).weights_sha256
 
 
+@pytest.mark.slow
 def test_a_kill_with_rollouts_in_flight_loses_and_repeats_no_task():
     settings = [*SETTINGS, "max_policy_age=2", "optimizer.lr=1e-3"]
     _, killed = interrupted(signal.SIGKILL, "skerry.trainer.optimizer:Optimizer.step", 4, settings)

@@ -17,6 +17,7 @@ from skerry.store.run_store import RunStore
 pytestmark = pytest.mark.usefixtures("project", "prefect")
 
 
+@pytest.mark.slow
 def test_a_run_with_everything_on_s3_resumes_forks_and_exports_as_one_in_a_folder(bucket, model, project):
     local = skerry.train("config.toml")
     Location(model).copy_files_to(bucket / "base")
