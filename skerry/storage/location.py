@@ -118,7 +118,7 @@ class Location:
         if not target.is_remote:
             target._land(lambda partial: self._call("get_file", str(partial)), durable)
         elif self.is_remote:
-            self._call("cp_file", str(target), block=s3.part_bytes(self.size()))
+            self._call("cp_file", str(target), block=s3.part_bytes(self.size(), is_copy=True))
         else:
             s3.call(str(target), "put_file", self._text, str(target), chunksize=s3.part_bytes(self.size()))
 

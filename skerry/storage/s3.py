@@ -48,9 +48,12 @@ def call(name: str, method: str, *arguments: Any, **keywords: Any) -> Any:
             return result
 
 
-def part_bytes(size: int) -> int:
-    """In which parts to send a file. s3fs copies in 50 MB ones, of which S3 takes too few for a 70B's."""
-    return max(_PART_BYTES, -(-size // _MOST_PARTS))
+def part_bytes(size: int, is_copy: bool = False) -> int:
+    """In which parts to send a file. With s3fs's 50 MB, a 70B model's would have more than S3 takes.
+
+    An upload's parts are held in memory ten at a time, and small ones reuse it. A copy's go one by one.
+    """
+    return max(_PART_BYTES * (3 if is_copy else 1), -(-size // _MOST_PARTS))
 
 
 def _file_system() -> Any:
