@@ -67,8 +67,13 @@ def check(config: ConfigName, /, *, overrides: Settings = None, json: AsJson = F
     settings = _own_config(config, overrides)
 
     from skerry.cli.reports import describe_check
+    from skerry.monitors.clients import require_clients
     from skerry.run.check import check_config
 
+    try:
+        require_clients(settings)
+    except UserError as error:  # the key may be on the workers alone
+        show_problem("warning", f"{error}.")
     with printed_warnings(), redirect_stdout(sys.stderr):
         report = check_config(settings)
     _print(report.model_dump() if json else describe_check(report))

@@ -120,6 +120,11 @@ def test_a_slip_in_a_command_is_quoted_as_text(skerry, arguments):
     assert errors.startswith("error: ") and r"[red]\x1b[2J" in errors and "\x1b" not in errors
 
 
+def test_check_warns_of_a_monitor_that_lacks_its_key(skerry):
+    code, _, errors = skerry("check", "config.toml", "--set=wandb.project=mine")
+    assert code == 0 and re.match("warning: .*WANDB_API_KEY", errors)
+
+
 def test_a_traceback_is_text_too(skerry, monkeypatch):
     def fail(folder):
         raise RuntimeError("\x1b]0;title\x07")
