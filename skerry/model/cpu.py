@@ -34,7 +34,7 @@ def tune_layers(module: nn.Module) -> None:
         if type(layer) is nn.Linear:
             layer.forward = partial(_linear, layer)  # type: ignore[method-assign]
         elif type(layer).__name__.endswith("RMSNorm") and hasattr(layer, "variance_epsilon"):  # not Gemma's
-            layer.forward = partial(_rms_norm, layer)  # type: ignore[method-assign]
+            layer.forward = partial(_rms_norm, layer)
         elif isinstance(layer, nn.Embedding):
             layer.sparse = True  # or each micro-batch fills a gradient as large as the vocabulary
 
