@@ -153,7 +153,9 @@ def _register(
     """Without a schedule, those that the deployment has are kept."""
     flow = pkgutil.resolve_name(entry["entrypoint"])
     name, pool = f"{flow.name}/{entry['name']}", entry["work_pool"]["name"]
-    settings = teams_settings(client, name, pool) | ({"schedules": [schedule]} if schedule else {})
+    settings = teams_settings(client, name, pool)
+    if schedule:
+        settings["schedules"] = [schedule]
     client.create_deployment(
         client.create_flow(flow),
         entry["name"],
