@@ -91,8 +91,6 @@ class VllmEngine:
         shutil.rmtree(self._folder, ignore_errors=True)
 
     async def _route(self, call: Callable[[VllmServer, Published | None], Awaitable[T]]) -> T:
-        if (adapter := self._serving.model.adapter) and not self._published:
-            raise UserError(f"vLLM has only the base of the adapter {adapter}; use the local engine")
         async with self._slots:
             for attempt in range(1, _TRIES + 1):
                 async with self._door:

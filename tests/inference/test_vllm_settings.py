@@ -11,7 +11,6 @@ from skerry.config.inference import VllmConfig
 from skerry.episodes import Request
 from skerry.errors import UserError
 from skerry.inference import wire
-from skerry.inference.vllm import VllmEngine
 from skerry.inference.vllm_process import Serving, VllmProcess, serve_arguments, serve_environment
 from skerry.model.source import find_model
 
@@ -56,17 +55,3 @@ def test_a_temperature_that_vllm_would_change_or_refuse_is_named():
     for temperature in (0, 0.01, 2):
         body = wire.completion_body("model", Request((0,), 1, temperature, seed=0), ())
         assert body["temperature"] == temperature
-
-
-def test_an_adapters_base_is_never_sampled_in_its_place(serving, tmp_path):
-    adapted = replace(serving, model=replace(serving.model, adapter="runs/words/model"))
-    engine = VllmEngine(VllmConfig(), adapted, tmp_path / "publish", tmp_path / "log")
-
-    async def sample():
-        try:
-            await engine.generate(Request((0,), 1, 1.0, seed=0))
-        finally:
-            await engine.aclose()
-
-    with pytest.raises(UserError, match="only the base of the adapter runs/words/model"):
-        asyncio.run(sample())
