@@ -82,8 +82,9 @@ def stop_reporting() -> None:
 
     At exit it would try each of them for up to a minute, and it has no public way to drop them.
     """
-    senders = [worker._task for worker in list(EventsWorker._instances.values())]  # the logs' too
-    EventsWorker.drain_all(timeout=DRAIN_SECONDS)
+    workers: Any = EventsWorker  # whose instances include the one for logs
+    senders = [worker._task for worker in list(workers._instances.values())]
+    workers.drain_all(timeout=DRAIN_SECONDS)
     for sender in senders:
         if sender and not sender.done():
             sender.get_loop().call_soon_threadsafe(sender.cancel)
