@@ -10,6 +10,7 @@ from skerry.config.load import parse_overrides
 from skerry.config.members import member_config
 from skerry.config.schema import Config
 from skerry.errors import UserError
+from skerry.flows.artifacts import linked
 from skerry.flows.driver import drive
 from skerry.flows.jobs import Deployments, start_subflow_process
 from skerry.flows.orchestration import ISLAND_TAG, mark_crashed, prefect_location, report, this_flow_run
@@ -43,7 +44,7 @@ def _sync(source: ConfigParameter, overrides: OverridesParameter, settings: Conf
     start = partial(_start_island, source, overrides, settings)
     with (
         open_islands(settings, flow_run.id, mark_crashed, start) as run,
-        MlflowIslandsMonitor(run.store, run.resolved) as mlflow,
+        linked(MlflowIslandsMonitor(run.store, run.resolved)) as mlflow,
     ):
         report(f"Islands {run.store.root}\n  Prefect: {prefect_location()}\n  MLflow: {mlflow.location}")
         start_islands(run)

@@ -8,6 +8,7 @@ from prefect.client.schemas.objects import State
 
 from skerry.config.schema import Config
 from skerry.errors import UserError
+from skerry.flows.artifacts import linked
 from skerry.flows.driver import drive
 from skerry.flows.jobs import Deployments, start_subflow_process
 from skerry.flows.orchestration import TRIAL_TAG, prefect_location, report, this_flow_run
@@ -39,7 +40,7 @@ def _search(source: ConfigParameter, overrides: OverridesParameter, settings: Co
 
     with (
         open_sweep(settings, source, overrides, start_run) as search,
-        MlflowSweepMonitor(search.store, search.info) as mlflow,
+        linked(MlflowSweepMonitor(search.store, search.info)) as mlflow,
     ):
         report(f"Sweep {search.store.root}\n  Prefect: {prefect_location()}\n  MLflow: {mlflow.location}")
         for trial in search.run():
