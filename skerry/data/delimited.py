@@ -32,9 +32,9 @@ def read_delimited(text: str, needed: Sequence[str], name: str) -> Iterator[tupl
         dialect["quoting"] = csv.QUOTE_NONE
     records = _records(text, delimiter, name, **dialect)
     header = next((cells for line, cells in records if line >= header_line), header)
-    names = [cell.strip() for cell in header]
+    named = [(cell.strip(), index) for index, cell in enumerate(header) if cell.strip()]
     keys = list(map(_header_key, header))
-    width = max((index + 1 for index, cell in enumerate(names) if cell), default=0)
+    width = named[-1][1] + 1 if named else 0
     line, cells = 0, list[str]()
     for line, cells in records:
         if _header_key(min(cells, key=len)) in keys:  # a quick sign that two files may have been joined
@@ -48,9 +48,7 @@ def read_delimited(text: str, needed: Sequence[str], name: str) -> Iterator[tupl
             raise UserError(
                 f"{name} line {line} has {len(cells)} cells, but the header has {width}; {advice}"
             )
-        row = dict(zip(names, cells, strict=False))
-        row.pop("", None)
-        yield f"line {line}", row
+        yield f"line {line}", {column: cells[index] for column, index in named}
     if width > 1 and _TOTALS.fullmatch("\t".join(cells)):
         raise UserError(
             f"{name} line {line} looks like a row of totals; remove it, or move it up if it is a task"

@@ -48,16 +48,16 @@ def load_tasks(source: DataSource, env: EnvConfig, default_split: str) -> TaskSe
 
 def _keyed(rows: Rows, found: TaskSet) -> Iterator[tuple[str, dict[str, Any]]]:
     """The rows with each column under its key. The columns are noted in `found`."""
-    keys_of: dict[tuple[str, ...], list[str]] = {}
+    layouts: dict[tuple[str, ...], list[tuple[str, str]]] = {}  # column names, to each one's key and name
     for place, row in rows:
         if not isinstance(row, dict):
             raise UserError(f"{found.name} {place} is not an object with columns")
-        if (keys := keys_of.get(names := tuple(row))) is None:
+        if (layout := layouts.get(names := tuple(row))) is None:
             require_distinct(names, f"{found.name} {place}")
-            keys = keys_of[names] = list(map(column_key, names))
-            for key, name in zip(keys, names, strict=True):
+            layout = layouts[names] = [(column_key(name), name) for name in names]
+            for key, name in layout:
                 found.columns.setdefault(key, name)
-        yield place, dict(zip(keys, row.values(), strict=True))
+        yield place, {key: row[name] for key, name in layout}
 
 
 @contextmanager
