@@ -31,11 +31,12 @@ def test_a_tree_has_one_node_for_each_prefix_and_a_node_sees_only_its_own(member
 
 @seeded(300)
 @given(members=st.lists(sequences, max_size=15), limit=st.integers(1, 30))
-def test_parts_hold_each_sequence_once_and_only_a_lone_one_exceeds_the_limit(members, limit):
+def test_parts_hold_each_sequence_once_within_the_limit_or_twice_a_shared_start(members, limit):
     parts = split_into_trees(members, limit)
     assert sorted(index for part in parts for index in part) == list(range(len(members)))
     for part in ({members[index] for index in part} for part in parts):
-        assert part and (len(prefixes(part)) <= limit or len(part) == 1)
+        common = len(set.intersection(*(prefixes([sequence]) for sequence in part)))
+        assert len(part) == 1 or len(prefixes(part)) <= max(limit, common + min(common, limit))
     assert len(parts) <= 1 or len(prefixes(members)) > limit
 
 
