@@ -23,8 +23,13 @@ Record = tuple[int, list[str]]  # a first line's number, and cells
 def read_delimited(text: str, needed: Sequence[str], name: str) -> Iterator[tuple[str, dict[str, str]]]:
     """Rows with their places. The delimiter is the one under which the header has the `needed` columns."""
     csv.field_size_limit(2**31 - 1)
-    delimiter, header_line, header = _find_header(text, {column_key(column) for column in needed}, name)
+    wanted = set(map(column_key, needed))
+    delimiter, header_line, header = _find_header(text, wanted, name)
     require_distinct(filter(str.strip, header), name)
+    if header and not wanted <= set(map(column_key, header)):
+        # For the caller to name what is missing. Rows that do not fit such a header are not the cause.
+        yield f"line {header_line}", {cell.strip(): "" for cell in header if cell.strip()}
+        return
     # A header written as "a, b" shows that the space after a delimiter belongs to no value.
     spaced = len(header) > 1 and all(cell.startswith(" ") for cell in header[1:])
     dialect: dict[str, object] = {"skipinitialspace": spaced and delimiter != "\t", "strict": True}
@@ -110,7 +115,7 @@ def _find_header(text: str, needed: set[str], name: str) -> tuple[str, int, list
             if not (sum(map(bool, cells)) == 1 or cells[0].startswith("#")):
                 fallbacks.append((delimiter, line, cells))
                 break
-    if not found:  # the caller will list this header's columns
+    if not found:
         first = [(",", line, cells) for line, cells in islice(_records(text, ",", name), 1)]
         return min(fallbacks or first or [(",", 0, [])], key=lambda option: (option[1], -len(option[2])))
     best = min(found, key=lambda option: (option[1], -len(option[2])))

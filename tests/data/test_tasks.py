@@ -223,6 +223,7 @@ def test_tsv_that_never_quotes_keeps_its_quotes(project):
         ("t.jsonl", '// Tasks\n{"prompt": "a"}', "line 1 is not valid JSON (comments are not allowed)"),
         ("t.jsonl", "{'prompt': 'a'}", "text needs double quotes"),
         ("t.jsonl", '{"prompt": \u201ca\u201d}', "the character there is LEFT DOUBLE QUOTATION MARK"),
+        ("t.csv", "Task,Key,\nprompt,answer,note\na,1,b\n", "needs; it has 'Task', 'Key'"),
         ("t.csv", "prompt\nHi\nDear Sir,\n", "line 3 has 2 cells, but the header has 1"),
         ("t.csv", "```csv\nprompt\nHi\n```\n", "starts with a Markdown code fence"),
         ("t.csv", f'prompt\n"{CHAT}"\n', "line 2: the prompt is text that spells"),
