@@ -80,7 +80,7 @@ def drop_unfit_prompts(
             *(len(spelt), tasks.name, spelt[0]),
         )
     tasks.tasks = fitting
-    return Fit(skipped, min(max(lengths), room) + max_tokens)
+    return Fit(skipped, max(tokens for tokens in lengths if tokens <= room) + max_tokens)
 
 
 def _spelling_special_tokens(tasks: list[Task], renderer: Renderer) -> Iterator[str]:

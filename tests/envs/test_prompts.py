@@ -37,7 +37,8 @@ def chat(*texts):
 @pytest.mark.parametrize("form", [str, chat])
 def test_a_huge_prompt_is_skipped_on_the_evidence_of_its_start(renderer, tokenized, form):
     tasks = tasks_of(map(form, ["a", "word " * 2_000_000, "b"]))
-    assert drop_unfit_prompts(tasks, renderer, 512, 12).skipped == 1
+    without = drop_unfit_prompts(tasks_of(map(form, "ab")), renderer, 512, 12)
+    assert drop_unfit_prompts(tasks, renderer, 512, 12) == (1, without.longest)
     assert [task.place for task in tasks.tasks] == ["line 1", "line 3"]
     assert max(tokenized) == 32 * 500
 
@@ -47,9 +48,11 @@ def test_a_large_file_of_chats_keeps_exactly_those_that_fit_and_tokenizes_few(re
     fitting = [prompt for prompt in near_the_limit if len(renderer.encode(prompt)) <= 500]
     short = [chat(f"Say {n}") for n in range(10_000)]
     tasks = tasks_of(short + near_the_limit)
-    assert drop_unfit_prompts(tasks, renderer, 512, 12) == (len(near_the_limit) - len(fitting), 512)
-    assert [task.prompt for task in tasks.tasks] == short + fitting
+    fit = drop_unfit_prompts(tasks, renderer, 512, 12)
+    assert fit.skipped == len(near_the_limit) - len(fitting)
     assert len(tokenized) < 400
+    assert max(len(renderer.encode(prompt)) for prompt in fitting) + 12 <= fit.longest <= 512
+    assert [task.prompt for task in tasks.tasks] == short + fitting
 
 
 def test_prompts_that_spell_a_special_token_are_counted_anywhere_in_a_file(renderer, caplog):
