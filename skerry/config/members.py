@@ -37,8 +37,8 @@ def member_config(config: Config, name: str) -> Config:
         "members": [other.name for other in config.islands.members],
         "shared": str(Location(config.store) / config.name),
     }
-    if keeps_apart(config, name):  # a cache and MLflow hold completions, and the others may share them
-        values |= {"cache": None, "mlflow": {"samples": 0} | values.get("mlflow", {})}
+    if keeps_apart(config, name):  # a cache holds completions, and the others may share it
+        values |= {"cache": None}
     try:
         return Config.model_validate(values)
     except ValidationError as error:
