@@ -16,7 +16,7 @@ from skerry.config.parsing import JSON, decode, parse_toml, parser_problem
 from skerry.config.paths import anchor_paths, from_home
 from skerry.config.remote import anchor_on_s3, fetch_code
 from skerry.config.schema import Config
-from skerry.config.slips import require_no_lost_backslash, require_sensible_numbers
+from skerry.config.slips import require_no_lost_backslash, require_sensible_numbers, require_whole_text
 from skerry.errors import UserError, describe
 from skerry.storage.location import Location
 
@@ -42,12 +42,13 @@ def load_config(source: ConfigSource, overrides: Overrides = None) -> Config:
         assign(values, key, value)
     values = plain_values(values, label)  # the limits also hold for the whole
     anchor_paths(values, [Path.cwd(), folder])
+    fetched = fetch_code(values)
     try:
-        config = Config.model_validate(fetch_code(values))
+        require_whole_text(values)
+        config = Config.model_validate(fetched)
+        require_sensible_numbers(values, config.model_dump(exclude_unset=True))
     except ValidationError as error:
         raise UserError(f"{label}: {explain(error, values)}") from None
-    try:
-        require_sensible_numbers(values, config.model_dump(exclude_unset=True))
     except ValueError as error:
         raise UserError(f"{label}: {error}") from None
     return config

@@ -14,6 +14,14 @@ from skerry.errors import UserError
 # tomllib takes quadratic time over the parts of a key.
 _DEEP_KEY = re.compile(rf"^[ \t\[]*+(?:[\w-]++\.){{{DEPTH}}}\w", re.MULTILINE)
 
+BROKEN_TEXT = "holds half of a Unicode surrogate pair"
+_SURROGATE = re.compile("[\ud800-\udfff]")
+
+
+def is_broken_text(text: str) -> bool:
+    """JSON can spell such text, and stray bytes in an argument become it. It cannot be stored or tokenized."""
+    return not text.isascii() and bool(_SURROGATE.search(text))
+
 
 def decode(content: bytes, name: str) -> str:
     try:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
+from skerry.config.parsing import is_broken_text
 from skerry.config.paths import LITERAL_TABLES
 
 Place = tuple[Any, ...]
@@ -24,6 +25,12 @@ def require_no_lost_backslash(values: dict[str, Any]) -> None:
                 )
 
 
+def require_whole_text(values: dict[str, Any]) -> None:
+    for place, value in _leaves(values):
+        if is_broken_text(f"{_dotted(place)} {value}"):
+            raise ValueError(f"{ascii(_dotted(place))[1:-1]} is not UTF-8 text")
+
+
 def require_sensible_numbers(written: dict[str, Any], validated: dict[str, Any]) -> None:
     flags = {place: value for place, value in _leaves(written) if isinstance(value, bool)}
     for place, value in _leaves(validated):
@@ -39,7 +46,7 @@ def require_sensible_numbers(written: dict[str, Any], validated: dict[str, Any])
 
 
 def _leaves(value: Any, place: Place = ()) -> Iterator[tuple[Place, Any]]:
-    if isinstance(value, dict | list | tuple):
+    if isinstance(value, dict | list | tuple) and value:
         for key, item in value.items() if isinstance(value, dict) else enumerate(value):
             yield from _leaves(item, (*place, key))
     else:

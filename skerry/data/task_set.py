@@ -1,20 +1,12 @@
 """The tasks of one file or data set."""
 
-import re
 from dataclasses import dataclass
 
+from skerry.config.parsing import BROKEN_TEXT, is_broken_text
 from skerry.data.columns import column_key
 from skerry.episodes import Task
 from skerry.errors import UserError
 from skerry.hashing import digest
-
-BROKEN_TEXT = "holds half of a Unicode surrogate pair"
-_SURROGATE = re.compile("[\ud800-\udfff]")
-
-
-def is_broken_text(text: str) -> bool:
-    """JSON can spell such text, and no tokenizer takes it."""
-    return not text.isascii() and bool(_SURROGATE.search(text))
 
 
 @dataclass

@@ -8,10 +8,11 @@ from typing import Any
 
 from skerry.config.env import EnvConfig
 from skerry.config.limits import ROW_CHARACTERS, require_within
+from skerry.config.parsing import BROKEN_TEXT, is_broken_text
 from skerry.config.sources import DataSource
 from skerry.data.columns import column_key, require_distinct
 from skerry.data.files import Rows, read_rows, source_name
-from skerry.data.task_set import BROKEN_TEXT, TaskSet, is_broken_text
+from skerry.data.task_set import TaskSet
 from skerry.episodes import Messages, Task
 from skerry.errors import UserError
 

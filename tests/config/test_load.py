@@ -86,6 +86,7 @@ def test_recipes_load_by_name(recipe):
             "on_error must be a number, not false",
         ),
         ('envs.0.system_prompt="Use \\boxed{}"', r"system_prompt: the value has \b between double quotes"),
+        ("envs.0.system_prompt=caf\udce9", "envs.0.system_prompt is not UTF-8 text"),
         ("group_size=1000000000", "group_size may be at most 100,000"),
         (f"steps={10**400}", "steps may be at most 9,223,372,036,854,775,807"),
         (f"envs.0.rewards.0.args.n={'9' * 4301}", "more than 4,300 digits"),
@@ -93,7 +94,7 @@ def test_recipes_load_by_name(recipe):
         (f"envs.0.rewards.0.args{'.a' * 5000}=1", "nested more than 100 deep"),
         ("steps", "--set needs KEY=VALUE"),
     ],
-    ids=lambda value: value[:50],
+    ids=lambda value: ascii(value[:50]),
 )
 def test_a_slip_is_named(project, override, message):
     with pytest.raises(UserError) as caught:
