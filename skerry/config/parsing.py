@@ -19,7 +19,7 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 def is_broken_text(text: str) -> bool:
-    """JSON can spell such text, and stray bytes in an argument become it. It cannot be stored or tokenized."""
+    """It cannot be stored or tokenized. JSON can spell it, and stray bytes in an argument become it."""
     return not text.isascii() and bool(_SURROGATE.search(text))
 
 

@@ -1,9 +1,7 @@
 """Rows, checked and turned into tasks."""
 
-import gc
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 from skerry.config.env import EnvConfig
@@ -15,6 +13,7 @@ from skerry.data.files import Rows, read_rows, source_name
 from skerry.data.task_set import TaskSet
 from skerry.episodes import Messages, Task
 from skerry.errors import UserError
+from skerry.libraries import collector_paused
 
 _FIELD = re.compile(r"\{\{|\}\}|\{(\w[^{}]*)\}")
 # As JSON or as Python's repr, which is what becomes of messages in a CSV file.
@@ -28,7 +27,7 @@ def load_tasks(source: DataSource, env: EnvConfig, default_split: str) -> TaskSe
         raise UserError(f"the prompt_template of env {env.name!r} names no {{column}}")
     found = TaskSet(source_name(source), [], {})
     key, problem = column_key(needed[0]), None
-    with _collector_paused():
+    with collector_paused():  # rows make no cycles, yet it would walk them again and again as they pile up
         for place, row in _keyed(read_rows(source, needed, default_split), found):
             try:
                 require_within(row, ROW_CHARACTERS)
@@ -59,18 +58,6 @@ def _keyed(rows: Rows, found: TaskSet) -> Iterator[tuple[str, dict[str, Any]]]:
             for key, name in layout:
                 found.columns.setdefault(key, name)
         yield place, {key: row[name] for key, name in layout}
-
-
-@contextmanager
-def _collector_paused() -> Iterator[None]:
-    """Rows make no cycles, but as they pile up, the garbage collector would walk them again and again."""
-    was_on = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_on:
-            gc.enable()
 
 
 def template_fields(template: str) -> list[str]:
