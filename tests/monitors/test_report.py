@@ -5,19 +5,28 @@ import re
 from base64 import b64decode
 from html.parser import HTMLParser
 from pathlib import Path
+from types import SimpleNamespace
+from uuid import uuid4
 from xml.etree import ElementTree
 
 import httpx
 import pytest
 from markdown_it import MarkdownIt
+from prefect import flow
 from prefect.client.orchestration import SyncPrefectClient
+from prefect.client.schemas.filters import FlowRunFilter
+from prefect.runtime import flow_run
 from tiny import use_reward
 from watching import NASTY, artifacts
 
 import skerry
+from skerry.flows.artifacts import linked
+from skerry.flows.launch import launch
 from skerry.monitors.chart import chart
+from skerry.monitors.mlflow_sweep import MlflowSweepMonitor
 from skerry.store.run_store import RunStore
 from skerry.store.status import read_status
+from skerry.store.sweep_store import SweepStore
 from skerry.terminal import printable
 
 pytestmark = pytest.mark.usefixtures("project", "prefect")
@@ -84,6 +93,19 @@ def test_a_failed_run_says_so_and_samples_can_be_kept_out(prefect):
     }
     assert found["progress"] == 75
     assert "failed, step 9 of 12, reward 0.350" in found["report"] and "Say" not in found["report"]
+
+
+def test_a_sweeps_flow_run_links_to_its_mlflow_run(prefect, mlflow_run):
+    info = SimpleNamespace(id=str(uuid4()), resolved=RunStore(skerry.train("config.toml").run).config())
+
+    @flow
+    def search():
+        with linked(MlflowSweepMonitor(SweepStore("runs/sweep"), info)):
+            return flow_run.id
+
+    (artifact,) = prefect.read_artifacts(flow_run_filter=FlowRunFilter(id={"any_": [launch(lambda: search)]}))
+    run = mlflow_run(info).info
+    assert f'href="/api/mlflow#/experiments/{run.experiment_id}/runs/{run.run_id}/' in artifact.data
 
 
 def test_a_prefect_that_takes_no_artifact_stops_nothing(monkeypatch, capsys):
