@@ -110,20 +110,24 @@ def test_a_sweeps_trials_are_compared_in_mlflow(ui, page, mlflow):
     )
     objectives = [trial.objective for trial in status.trials]
 
-    page.goto(
-        f"{ui[1]}/#/experiments/{mlflow.get_experiment_by_name(name).experiment_id}/runs?workflowType=machine_learning"
-    )
+    experiment = mlflow.get_experiment_by_name(name).experiment_id
+    page.goto(runs := f"{ui[1]}/#/experiments/{experiment}/runs?workflowType=machine_learning")
     page.locator(".ag-row", has_text=name).get_by_role("button").last.click()  # unfolds its trials
     for trial in ("trial-0-seed-0", "trial-1-seed-0"):
         page.locator(".ag-row", has_text=trial).locator(".ag-checkbox-input").first.check()
     page.get_by_role("button", name="Compare", exact=True).click()
     expect(page.get_by_role("heading", name="Comparing 2 Runs")).to_be_visible()
-    for row, values in [("optimizer.lr", [0.001, 0.02]), ("eval/letters/reward", objectives)]:
-        cells = page.get_by_role("row").filter(has=page.get_by_text(row, exact=True)).get_by_role("cell")
-        expect(cells).to_have_count(2)
-        assert sorted(map(float, cells.all_inner_texts())) == pytest.approx(sorted(values), abs=1e-3)
+    rates = (
+        page.get_by_role("row").filter(has=page.get_by_text("optimizer.lr", exact=True)).get_by_role("cell")
+    )
+    expect(rates).to_have_count(2)
+    assert sorted(rates.all_inner_texts()) == ["0.001", "0.02"]
+    page.get_by_role("link", name="eval/letters/reward", exact=True).click()
+    expect(page.locator(".js-plotly-plot .scatterlayer .trace")).to_have_count(2)
+    ends = page.locator(".js-plotly-plot").evaluate("plot => plot.data.map(line => line.y.at(-1))")
+    assert sorted(ends) == pytest.approx(sorted(objectives))
 
-    page.go_back()
+    page.goto(runs)
     page.locator(".ag-row").get_by_role("link", name=name, exact=True).click()
     table = open_table(page, "trials.json")
     assert table["optimizer/lr"] == ("0.001", "0.02")

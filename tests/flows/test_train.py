@@ -194,7 +194,8 @@ def test_the_deployments_entrypoint_takes_its_parameters():
     assert load_flow_from_entrypoint(deployment["entrypoint"])(**parameters).state == "finished"
 
 
-def test_memory_is_flat_over_a_thousand_steps(prefect):
+@pytest.mark.slow
+def test_memory_and_step_time_are_flat_over_a_thousand_steps(prefect):
     use_reward(
         "import psutil, zlib\n"
         "def letters(completions, log_metric):\n"
