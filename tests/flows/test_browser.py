@@ -123,9 +123,9 @@ def test_a_sweeps_trials_are_compared_in_mlflow(ui, page, mlflow):
     expect(rates).to_have_count(2)
     assert sorted(rates.all_inner_texts()) == ["0.001", "0.02"]
     page.get_by_role("link", name="eval/letters/reward", exact=True).click()
-    expect(page.locator(".js-plotly-plot .scatterlayer .trace")).to_have_count(2)
-    ends = page.locator(".js-plotly-plot").evaluate("plot => plot.data.map(line => line.y.at(-1))")
-    assert sorted(ends) == pytest.approx(sorted(objectives))
+    plot = page.locator(".js-plotly-plot", has=page.locator(".scatterlayer .trace")).first
+    ends = plot.evaluate("plot => plot.data.map(line => line.y.at(-1))")  # of plain and smoothed lines
+    assert all(pytest.approx(objective) in ends for objective in objectives)
 
     page.goto(runs)
     page.locator(".ag-row").get_by_role("link", name=name, exact=True).click()
