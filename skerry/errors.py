@@ -36,7 +36,8 @@ def describe(error: BaseException) -> str:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """torch has a class for it on a GPU, and only a wording on a CPU."""
+    """torch has a class for its own allocator on a GPU, and only wordings for the rest."""
+    wordings = ("allocate memory", "out of memory", "CUBLAS_STATUS_ALLOC_FAILED")
     return isinstance(error, RuntimeError) and (
-        type(error).__name__ == "OutOfMemoryError" or "allocate memory" in str(error)
+        type(error).__name__ == "OutOfMemoryError" or any(words in str(error) for words in wordings)
     )

@@ -1,3 +1,7 @@
+import json
+import os
+from pathlib import Path
+
 import pytest
 
 from skerry.rewards import exact_match, format_regex, math_answer, similarity
@@ -82,3 +86,11 @@ def test_a_worked_solution_in_gsm8ks_form_scores_one_against_itself_and_only_aga
         solution,
     ]
     assert math_answer(completions, [solution, solution, solution, "#### 41"]) == [1, 1, 1, 0]
+
+
+@pytest.mark.slow
+@pytest.mark.skipif("TEST_GSM8K" not in os.environ, reason="set TEST_GSM8K to GSM8K's train.jsonl")
+def test_every_gsm8k_reference_solution_scores_one():
+    lines = Path(os.environ["TEST_GSM8K"]).read_bytes().splitlines()
+    solutions = [json.loads(line)["answer"] for line in lines]
+    assert math_answer(solutions, solutions) == [1] * 7473
