@@ -1,5 +1,6 @@
 """A run's progress, report and links, as artifacts of its flow run."""
 
+import threading
 import time
 from collections.abc import Sequence
 from functools import partial
@@ -23,30 +24,41 @@ class PrefectMonitor:
         self._report, self._others = Report(store, resolved.config), links_to
         self._artifacts = Artifacts()
         self._sender = self._artifacts.sender
-        self._is_waiting, self._due_at = False, 0.0
+        self._ended = threading.Event()
+        self._has_news = True
         self._urls: dict[str, str] = {}  # as the artifacts have them
 
     def __enter__(self) -> Self:
+        self._sender.put(self._keep_current)
         self._sender.start()
-        self._refresh_if_due()
         return self
 
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        self._ended.set()
         self._sender.put(partial(self._refresh, ending(error)[0] if error else "finished"))
         self._sender.close()
 
     def log_step(self, record: StepRecord) -> None:
         self._report.add(record)
-        self._refresh_if_due()
+        self._has_news = True
 
     def log_evals(self, records: Sequence[EvalRecord]) -> None:
         self._report.evals += records
-        self._refresh_if_due()
+        self._has_news = True
 
-    def _refresh_if_due(self) -> None:
-        if not self._is_waiting and (time.monotonic() >= self._due_at or self._urls != self._urls_now()):
-            self._is_waiting = True
-            self._sender.put(partial(self._refresh, "running"))
+    def _keep_current(self) -> None:
+        """A link is shown once its server has answered, which may be hours before the first step ends."""
+        due_at = 0.0  # also after a failure, when the sender starts this anew
+        while not self._ended.is_set():
+            if (
+                not due_at
+                or self._urls != self._urls_now()
+                or (self._has_news and time.monotonic() >= due_at)
+            ):
+                self._has_news = False
+                self._refresh("running")
+                due_at = time.monotonic() + _REFRESH_SECONDS
+            self._ended.wait(1)
 
     def _urls_now(self) -> dict[str, str]:
         return {other.name: other.url for other in self._others if other.url}
@@ -58,4 +70,4 @@ class PrefectMonitor:
         artifacts.write("report", "markdown", page, "Curve, best and worst samples")
         for name in urls.keys() - self._urls.keys():
             artifacts.write_link(name, urls[name])
-        self._urls, self._due_at, self._is_waiting = urls, time.monotonic() + _REFRESH_SECONDS, False
+        self._urls = urls

@@ -24,7 +24,7 @@ COPY pyproject.toml infra/constraints.txt ./
 RUN python -c 'import tomllib; print(*tomllib.load(open("pyproject.toml", "rb"))["project"]["dependencies"], sep="\n")' \
         > requirements.txt \
     && pip install --no-cache-dir --constraint constraints.txt --requirement requirements.txt \
-        boto3 prefect-docker prefect-kubernetes psycopg2-binary
+        boto3 prefect-docker prefect-kubernetes prime-runs psycopg2-binary wandb
 
 FROM dependencies AS cpu
 RUN --mount=type=bind,target=/source,rw pip install --no-cache-dir --no-deps /source

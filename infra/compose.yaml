@@ -25,6 +25,12 @@ x-job-environment: &job-environment
   SKERRY_SECRET: ${SKERRY_SECRET:?set it in infra/.env}
   SKERRY_ADDRESS: auto
   HF_TOKEN: ${HF_TOKEN:-}
+  WANDB_API_KEY: ${WANDB_API_KEY:-}
+  WANDB_BASE_URL: ${WANDB_BASE_URL:-}
+  PRIME_API_KEY: ${PRIME_API_KEY:-}
+  PRIME_TEAM_ID: ${PRIME_TEAM_ID:-}
+  PRIME_API_BASE_URL: ${PRIME_API_BASE_URL:-}
+  PRIME_TRACES_URL: ${PRIME_TRACES_URL:-}
 
 x-healthcheck: &healthcheck
   interval: 5s

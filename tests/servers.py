@@ -86,7 +86,9 @@ def chat_endpoint(say=lambda body: "hello", key=None, tokenizer=None, on_models=
             on_models()
             return {"data": [{"id": "big"}]}
         if path == "/v1/chat/completions":
-            return {"choices": [{"message": {"content": say(body)}, "finish_reason": "stop"}]}
+            if isinstance(said := say(body), dict):
+                return said
+            return {"choices": [{"message": {"content": said}, "finish_reason": "stop"}]}
         if tokenizer and path == "/detokenize":
             return {"prompt": tokenizer.decode(body["tokens"])}
         if tokenizer and path == "/v1/completions":

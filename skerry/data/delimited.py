@@ -26,7 +26,7 @@ def read_delimited(text: str, needed: Sequence[str], name: str) -> Iterator[tupl
     wanted = set(map(column_key, needed))
     delimiter, header_line, header = _find_header(text, wanted, name)
     require_distinct(filter(str.strip, header), name)
-    if header and not wanted <= set(map(column_key, header)):
+    if header and not wanted <= {_header_key(cell.strip()) for cell in header}:
         # For the caller to name what is missing. Rows that do not fit such a header are not the cause.
         yield f"line {header_line}", {cell.strip(): "" for cell in header if cell.strip()}
         return
@@ -54,7 +54,9 @@ def read_delimited(text: str, needed: Sequence[str], name: str) -> Iterator[tupl
                 f"{name} line {line} has {len(cells)} cells, but the header has {width}; {advice}"
             )
         yield f"line {line}", {column: cells[index] for column, index in named}
-    if width > 1 and _TOTALS.fullmatch("\t".join(cells)):
+    # A label that other rows start with too, as in a column of operations, is a value like any other.
+    alike = (other for _, other in _records(text, delimiter, name, **dialect) if other[0] == cells[0])
+    if width > 1 and _TOTALS.fullmatch("\t".join(cells)) and len(list(alike)) == 1:
         raise UserError(
             f"{name} line {line} looks like a row of totals; remove it, or move it up if it is a task"
         )

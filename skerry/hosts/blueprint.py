@@ -11,6 +11,7 @@ from skerry.config.references import sections
 from skerry.config.schema import Config
 from skerry.errors import UserError
 from skerry.inference.vllm_process import find_executable
+from skerry.inference.wire import temperature_problem
 from skerry.model.critic import make_critic
 from skerry.model.lora import add_lora
 from skerry.model.policy import choose_device
@@ -96,6 +97,10 @@ class Blueprint:
             raise UserError(problem)
 
     def _vllm_problem(self, settings: VllmConfig) -> str | None:
+        config = self.config
+        for env in filter(config.uses_live_policy, config.envs):
+            if problem := temperature_problem(config.sampling_for(env).temperature, is_trained=True):
+                return problem
         if settings.urls:
             return None
         if not find_executable(settings.executable):

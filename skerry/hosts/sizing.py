@@ -12,6 +12,7 @@ from skerry.hosts.blueprint import Blueprint
 from skerry.inference.cache import cache_shape
 from skerry.inference.local import cache_bytes
 from skerry.inference.vllm_process import Serving
+from skerry.model.cpu import MOST_PACKED_BYTES
 from skerry.model.logprobs import CHUNK_LOGITS, KEPT_CHUNKS
 from skerry.model.tree import most_nodes
 from skerry.trainer.trainer import micro_batch_tokens
@@ -62,6 +63,8 @@ def estimate(blueprint: Blueprint, device: torch.device, dtype: torch.dtype) -> 
             if device == blueprint.device
             else cache
         )
+        if device.type == "cpu" and parameters * width <= MOST_PACKED_BYTES:
+            sampler += parameters * width
     frozen_cache = sum(2 * prod(cache_shape(source.config)) for _, source in blueprint.hosted_frozen)
     frozen = width * (frozen_parameters + step_tokens * frozen_cache)
     return Estimate(

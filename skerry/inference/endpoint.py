@@ -55,7 +55,12 @@ class Endpoint:
             raise Unavailable(self._hide_key(describe(error))) from None
         status = reply.status_code
         if reply.is_success:
-            return reply.json() if "json" in reply.headers.get("content-type", "") else None
+            answer = reply.json() if "json" in reply.headers.get("content-type", "") else None
+            match answer:
+                case {"error": {"code": int(code)}} if code >= 400:  # a gateway's, under a 200
+                    status = code
+                case _:
+                    return answer
         problem = f"HTTP {status} from {route}: {' '.join(self._hide_key(reply.text).split())[:300]}"
         if status in (408, 429) or status >= 500:
             raise Unavailable(problem)

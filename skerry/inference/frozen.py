@@ -3,13 +3,12 @@
 import asyncio
 import json
 import logging
-import re
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import asdict, astuple, replace
 from typing import Any, Literal
 
 from skerry.config.inference import FrozenConfig
-from skerry.episodes import Completion, Message, Messages, Request, Said
+from skerry.episodes import Completion, Messages, Request, Said
 from skerry.errors import UserError, describe
 from skerry.hashing import digest
 from skerry.home import home_folder
@@ -23,11 +22,6 @@ logger = logging.getLogger(__name__)
 Role = Literal["teacher", "source", "judge"]
 
 _UNKNOWN_TOKEN_LOGPROB = -30.0
-# The first character of what the common model families use to open and close a turn.
-_CONTROL_TOKEN = re.compile(
-    r"<(?=[|\uff5c][^\s<>]+>|\w+\|>|(?:/?s|bos|eos|(?:start|end)_of_\w+)>)"
-    r"|\[(?=/?(?:INST|SYSTEM_PROMPT|AVAILABLE_TOOLS|TOOL_CALLS|TOOL_RESULTS)\])"
-)
 
 
 async def connect_frozen_client(
@@ -68,7 +62,6 @@ class FrozenClient:
         return Completion(ids, [], found["truncated"])
 
     async def chat(self, messages: Messages, settings: Request) -> Said:
-        messages = list(map(_without_control_tokens, messages))
         key = [messages, astuple(replace(settings, prompt=()))]
         return Said(**await self._remembered(key, lambda: self._model.chat(messages, settings)))
 
@@ -98,13 +91,3 @@ class FrozenClient:
                 logger.warning("Samples of %s are no longer cached (%s).", self._model.name, describe(error))
             self._cached = False
         return found
-
-
-def _without_control_tokens(message: Message) -> Message:
-    """A server tokenises a message together with its template, so a spelt-out token would end the turn.
-
-    A zero-width space breaks the spelling and leaves the text as it reads.
-    """
-    if not isinstance(content := message.get("content"), str):
-        return message
-    return message | {"content": _CONTROL_TOKEN.sub("\\g<0>\N{ZERO WIDTH SPACE}", content)}

@@ -1,6 +1,7 @@
 """The two kinds of frozen model: one behind an endpoint, and one that the run itself loads."""
 
 import asyncio
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, Protocol
@@ -8,7 +9,7 @@ from typing import Any, Protocol
 from skerry.concurrency import gather
 from skerry.config.inference import FrozenConfig
 from skerry.config.schema import RendererConfig
-from skerry.episodes import Completion, Messages, Request, Said, ScoringClient
+from skerry.episodes import Completion, Message, Messages, Request, Said, ScoringClient
 from skerry.errors import Refused
 from skerry.inference import wire
 from skerry.inference.endpoint import Endpoint
@@ -18,6 +19,11 @@ from skerry.model.source import ModelSource, find_model
 
 _COMPARED_TOKENS = 256  # a request; the smallest contexts hold that many
 _FINISHED = ("stop", "eos", "eos_token")  # OpenAI's word, and those of Together and watsonx
+# The first character of what the common model families use to open and close a turn.
+_CONTROL_TOKEN = re.compile(
+    r"<(?=[|\uff5c][^\s<>]+>|\w+\|>|(?:/?s|bos|eos|(?:start|end)_of_\w+)>)"
+    r"|\[(?=/?(?:INST|SYSTEM_PROMPT|AVAILABLE_TOOLS|TOOL_CALLS|TOOL_RESULTS)\])"
+)
 
 
 class FrozenModel(ScoringClient, Protocol):
@@ -88,7 +94,7 @@ class RemoteModel:
     async def chat(self, messages: Messages, settings: Request) -> Said:
         body = {
             "model": self._model,
-            "messages": messages,
+            "messages": list(map(_without_control_tokens, messages)),
             "max_tokens": settings.max_tokens,
             "temperature": settings.temperature,
             "top_p": settings.top_p,
@@ -96,7 +102,8 @@ class RemoteModel:
         } | ({"top_k": settings.top_k} if settings.top_k else {})  # which not every API has
 
         async def attempt() -> Said:
-            choice = wire.read_choice(await self._endpoint.call("chat/completions", body))
+            # A gateway's "error" may be about this very text, and then counts as a reply that was cut off.
+            choice = wire.read_choice(await self._endpoint.call("chat/completions", body), passing=["abort"])
             return Said(choice["message"].get("content") or "", choice.get("finish_reason") not in _FINISHED)
 
         return await self._endpoint.patiently(attempt)
@@ -145,3 +152,13 @@ class HostedModel:
         if length > (self._source.context_length or length):
             raise Refused(f"{self.name} has a context of {self._source.context_length}, not {length}", 400)
         return await self._host.frozen(self._source)
+
+
+def _without_control_tokens(message: Message) -> Message:
+    """A server tokenises a message together with its template, so a spelt-out token would end the turn.
+
+    A zero-width space breaks the spelling and leaves the text as it reads.
+    """
+    if not isinstance(content := message.get("content"), str):
+        return message
+    return message | {"content": _CONTROL_TOKEN.sub("\\g<0>\N{ZERO WIDTH SPACE}", content)}

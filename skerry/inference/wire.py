@@ -11,11 +11,17 @@ _IMPOSSIBLE = -9999.0  # how vLLM spells minus infinity
 _TEMPERATURES = (0.01, 2)  # vLLM raises a lower one without telling, and refuses a higher one
 
 
+def temperature_problem(temperature: float, is_trained: bool) -> str | None:
+    lowest, highest = _TEMPERATURES
+    if temperature > highest or (is_trained and 0 < temperature < lowest):
+        return f"vLLM takes a temperature from {lowest} to {highest}, not {temperature:g}"
+    return None
+
+
 def completion_body(model: str, request: Request, stop_ids: Collection[int]) -> dict[str, Any]:
     """Every sampling field is sent, as the server fills any other from the model's generation_config.json."""
-    lowest, highest = _TEMPERATURES
-    if request.temperature > highest or (request.logprobs and 0 < request.temperature < lowest):
-        raise UserError(f"vLLM takes a temperature from {lowest} to {highest}, not {request.temperature:g}")
+    if problem := temperature_problem(request.temperature, request.logprobs):
+        raise UserError(problem)
     body = {
         "model": model,
         "prompt": request.prompt,
@@ -36,12 +42,12 @@ def completion_body(model: str, request: Request, stop_ids: Collection[int]) -> 
     return body
 
 
-def read_choice(reply: Any) -> dict[str, Any]:
-    """A server that is paused or stopped aborts with a 200, and a gateway may report its errors with one."""
+def read_choice(reply: Any, passing: Collection[str] = ("abort", "error")) -> dict[str, Any]:
+    """A server that is paused or stopped aborts with a 200. Such `passing` endings are asked for again."""
     if not (isinstance(reply, dict) and reply.get("choices")):
         raise Unavailable("its answer holds no completion")
     choice: dict[str, Any] = reply["choices"][0]
-    if choice.get("finish_reason") in ("abort", "error"):
+    if choice.get("finish_reason") in passing:
         raise Unavailable(f"it ended a completion with {choice['finish_reason']!r}")
     return choice
 

@@ -8,6 +8,7 @@ from typing import Self
 from skerry.envs.terminal import TerminalError
 from skerry.monitors.entries import Entry, eval_entry, step_entry, stored_entries
 from skerry.monitors.mlflow_run import TABLES_TAG, MlflowRun, safe_name, tables_tag
+from skerry.monitors.sender import Dropped
 from skerry.records import EvalRecord, StepRecord
 from skerry.store.run_store import RunStore
 
@@ -59,9 +60,15 @@ class MlflowMonitor:
             return
         if self._tables is None:
             self._tables = [table["path"] for table in json.loads(run.first_tags.get(TABLES_TAG, "[]"))]
+        failure = None
         if table := entry.samples(self._settings.samples):
             path = f"{safe_name(entry.table)}/step-{entry.step:06d}.json"
-            run.log_table(path, **table)
-            self._tables = list(dict.fromkeys([*self._tables, path]))[-_LISTED_TABLES:]
+            try:
+                run.log_table(path, **table)
+                self._tables = list(dict.fromkeys([*self._tables, path]))[-_LISTED_TABLES:]
+            except Exception as error:  # artifacts may have a store of their own, which refuses us
+                failure = error
         names = sorted(entry.metrics, key=lambda name: name == marker)
         run.log([(n, entry.step, entry.metrics[n]) for n in names], tables_tag(self._tables), entry.time)
+        if failure:
+            raise Dropped from failure

@@ -101,15 +101,17 @@ class PrimeMonitor:
             ),
             on_error="raise",
         )
-        # With the platform down, that hook would keep the process from ending for minutes.
-        atexit.unregister(self._run._atexit_hook)
         self._remote = self._remote or _Remote(owner=(self._id, self._team), id=self._run.id)
         self.url = self._run.url
+        # With the platform down, that hook would keep the process from ending for minutes.
+        atexit.unregister(self._run._atexit_hook)
         write_model(self._file, self._remote)
 
     def _send_metrics(self, step: int, row: dict[str, float]) -> None:
         from prime_runs.exceptions import APIError, is_record_rejection
 
+        for sink in self._run._metrics_worker.sinks:  # after one 500 the client would never send again
+            sink.enabled = True
         try:
             self._send(partial(self._run.log_metrics, row))
         except APIError as error:
@@ -121,7 +123,7 @@ class PrimeMonitor:
         write_model(self._file, self._remote)
 
     def _send_samples(self, entry: Entry) -> None:
-        """They go to another service, whose failures must not hold the metrics up."""
+        """They go to another service, and are not tried again, as the metrics wait behind them."""
         if table := entry.samples(self._settings.samples):
             rows = [dict(zip(table["columns"], row, strict=True)) for row in table["data"]]
             episodes = [_episode(self._id, entry, number, row) for number, row in enumerate(rows)]

@@ -2,6 +2,7 @@
 
 import errno
 import logging
+import threading
 import time
 from typing import Any
 
@@ -39,7 +40,8 @@ def call(name: str, method: str, *arguments: Any, **keywords: Any) -> Any:
             if _patient_until.get(files, 0) is None:
                 _patient_until[files] = time.monotonic() + OUTAGE_SECONDS
                 logger.warning("Waiting for S3 (%s).", describe(error))
-            if method == "rm_file" or time.monotonic() > (_patient_until.get(files) or 0):
+            is_exiting = not threading.main_thread().is_alive()  # Python waits for a pool's threads
+            if method == "rm_file" or is_exiting or time.monotonic() > (_patient_until.get(files) or 0):
                 raise ConnectionError(f"{name} cannot be reached ({describe(error)})") from error
             time.sleep(pause)
             pause = min(2 * pause, longest)

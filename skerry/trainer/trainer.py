@@ -151,6 +151,7 @@ class Trainer:
 
     def _in_micro_batches(self, samples: Sequence[Sample], work: Callable[[list[list[Sample]]], T]) -> T:
         """Out of memory halves one rank's micro-batch."""
+        before = self.micro_batch_tokens
         while True:
             try:
                 with self._layout.in_step():
@@ -160,6 +161,7 @@ class Trainer:
                 if not is_out_of_memory(error):
                     raise
             if all(sample.ids[:-1] == batch[0].ids[:-1] for batch in batches for sample in batch):
+                self.micro_batch_tokens = before  # or a checkpoint would keep the halvings that did not help
                 raise UserError(
                     "out of memory with one sequence in a micro-batch; lower sampling.max_tokens, "
                     "or use trainer.activation_checkpointing or LoRA"

@@ -41,6 +41,7 @@ FORMS = {
     "sep.csv": "sep=;\n" + SEMICOLONS,
     "header.csv": CSV.replace("prompt,answer", " Prompt ,ANSWER "),
     "spaced.csv": 'prompt, answer\n"Say ""é"", twice;\nplease", 007\nNA, 1.50\n',
+    "spaced and quoted.csv": '"answer", "prompt"\n"007", "Say ""é"", twice;\nplease"\n"1.50", "NA"\n',
     "blank.csv": "\n" + CSV.replace("007\n", "007\n\n,\n") + "\n\n",
     "title.csv": "My tasks,\n\n" + CSV,
     "index.csv": ',prompt,answer,\n0,"Say ""é"", twice;\nplease",007,\n1,NA,1.50,\n',
@@ -127,6 +128,7 @@ def test_a_link_is_read_by_its_own_name(project):
         ("prompt,answer\ntotal,latot\n", ["total"]),
         ("prompt,answer\nsum,3\nab,2\n", ["sum", "ab"]),
         ("prompt\nTotal\n", ["Total"]),
+        ("prompt,a,b\nsum,1,2\nsum,3,4\n", ["sum", "sum"]),
     ],
 )
 def test_a_task_may_read_total(project, content, prompts):

@@ -104,7 +104,7 @@ def test_a_users_csv_and_reward_start_from_the_form_and_train_on_two_nodes(clust
 
     evaluation = cluster.submit("evaluate/default", uri, model=status.run)
     assert cluster.ended(evaluation).is_completed() and len(cluster.children(evaluation)) == 1
-    (artifact,) = cluster.prefect.read_artifacts()
+    (artifact,) = [found for found in cluster.prefect.read_artifacts() if found.flow_run_id == evaluation]
     assert json.loads(artifact.data)[0]["reward"] == status.evals[-1].reward
 
 

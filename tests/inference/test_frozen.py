@@ -315,6 +315,20 @@ def test_a_chat_that_a_server_gives_up_with_a_200_is_asked_again(
     assert said == Said("Score: 10", truncated)
 
 
+@pytest.mark.parametrize(
+    "refusal",
+    [
+        {"error": {"code": 400, "message": "filtered"}},
+        {"choices": [{"message": {}, "finish_reason": "error"}]},
+    ],
+)
+def test_a_text_that_a_gateway_refuses_under_a_200_loses_only_its_own_score(runtime, endpoint, refusal):
+    replies = [refusal]
+    server = endpoint(say=lambda body: replies.pop() if replies else "1")
+    group = rollout(runtime, Policy("text"), rewards=[{"function": "llm_judge", "judge": server.config}])
+    assert sorted(episode.reward is None for episode in group.episodes) == [False, False, False, True]
+
+
 @pytest.mark.parametrize("key", ["hunter2\nsecond line", "\u201chunter2\u201d"])
 def test_a_key_that_no_header_can_hold_is_refused_without_being_shown(connect, endpoint, monkeypatch, key):
     monkeypatch.setenv("KEY", key)

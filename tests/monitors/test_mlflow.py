@@ -77,6 +77,16 @@ def test_a_run_that_someone_deletes_refuses_its_steps_and_holds_up_nothing(mlflo
     assert "did not take some of this run" in warning and "deleted" in warning
 
 
+def test_an_artifact_store_that_fails_costs_no_metric(mlflow, project, capsys):
+    (project / "a file").touch()
+    experiment = mlflow.create_experiment(project.name, artifact_location=(project / "a file/below").as_uri())
+    status = skerry.train("config.toml", {"mlflow.experiment": project.name})
+    (run,) = mlflow.search_runs([experiment])
+    curve = mlflow.get_metric_history(run.info.run_id, "reward")
+    assert [point.value for point in curve] == [record.reward for record in status.steps]
+    assert capsys.readouterr().err.count("did not take some of this run") == 1
+
+
 def test_a_search_reads_every_page(mlflow, mlflow_run, monkeypatch):
     monkeypatch.setattr(monitor, "_PAGE_RUNS", 2)
     status = skerry.train("config.toml", {"steps": 1})

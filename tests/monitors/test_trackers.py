@@ -146,6 +146,16 @@ def test_what_prime_missed_is_sent_later_and_refused_samples_hold_up_no_metrics(
     assert capsys.readouterr().err.count("warning: Prime") == 1
 
 
+def test_prime_gets_the_metrics_again_after_a_500_within_one_start(prime):
+    prime.failing = {"metrics": 500}
+    status = train(steps=2, prime={"samples": 0})
+    before = prime.failures
+    with PrimeMonitor(RunStore(status.run)):
+        wait_for(lambda: prime.failures > before)
+        prime.failing = {}
+    assert [row["metrics"].get("reward") for row in prime.rows[1:3]] == [r.reward for r in status.steps]
+
+
 def test_the_last_step_is_saved_before_any_monitor_is_waited_for(monkeypatch):
     use_reward(
         "def letters(completions, trainer_state):\n"

@@ -110,7 +110,8 @@ def test_out_of_memory_halves_the_micro_batch_and_that_is_saved(monkeypatch, tmp
 def test_out_of_memory_on_one_sequence_says_what_to_lower(monkeypatch):
     monkeypatch.setattr(logprobs, "predicting_states", lambda *_: torch.empty(2**60, dtype=torch.int8))
     with pytest.raises(UserError, match="max_tokens"):
-        step(fresh())
+        step(trainer := fresh(micro_batch_tokens=512))
+    assert trainer.micro_batch_tokens == 512
 
 
 def test_samples_without_signal_cost_no_forward_pass_but_stay_in_the_count():
