@@ -77,6 +77,7 @@ def weights(folder):
     return dict(AutoModelForCausalLM.from_pretrained(folder).named_parameters())
 
 
+@pytest.mark.slow
 def test_strict_islands_make_the_mean_of_their_own_runs_and_share_no_text(mlflow, mlflow_run):
     status = skerry.islands("config.toml", ["steps=2"])
     alone = []
@@ -136,6 +137,7 @@ def test_strict_islands_make_the_mean_of_their_own_runs_and_share_no_text(mlflow
         skerry.islands("config.toml", ["islands.sync_every=3"])
 
 
+@pytest.mark.slow
 def test_killing_islands_and_the_syncer_changes_no_weight(start):
     settings = ["steps=16", "optimizer.lr=1e-3", "islands.wire=compressed", "islands.outer.momentum=0.5"]
     settings += ["envs.0.algorithm.type=sao", "envs.1.algorithm.type=sao", "islands.checkpoint_rounds=2"]
@@ -166,6 +168,7 @@ def test_killing_islands_and_the_syncer_changes_no_weight(start):
         assert read_status(own(name)).weights_sha256 == read_status(own(name, "whole")).weights_sha256
 
 
+@pytest.mark.slow
 def test_in_decoupled_mode_one_island_leaves_and_another_joins(start):
     use_reward(SLOW_REWARDS)
     common = [
@@ -219,6 +222,7 @@ def test_a_dense_island_on_vllm_samples_from_each_rounds_weights(vllm_executable
     assert [(r.policy_version, r.mismatch_kl < 1e-6) for r in east.steps] == [(n, True) for n in (1, 2, 3, 4)]
 
 
+@pytest.mark.slow
 def test_an_island_that_fails_ends_a_strict_run_and_its_error_stays_at_its_site(caplog, capsys):
     Path("secrets.jsonl").write_text('{"Whisper": 1}')
     with pytest.raises(skerry.UserError, match="island 'west' has failed"):

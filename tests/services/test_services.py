@@ -61,6 +61,7 @@ def rewards(status):
     return [record.reward for record in [*status.steps, *status.evals]]
 
 
+@pytest.mark.slow
 def test_replicas_share_the_load_and_a_dead_and_a_frozen_one_are_replaced(after_step, monkeypatch):
     expected, calls, real = train("name=embedded", "steps=5"), [], Service.call
     monkeypatch.setattr(
@@ -75,6 +76,7 @@ def test_replicas_share_the_load_and_a_dead_and_a_frozen_one_are_replaced(after_
     assert not list(Path(status.run).glob("services/*"))
 
 
+@pytest.mark.slow
 def test_a_lost_trainer_resumes_on_its_checkpoint_and_then_on_two_ranks_and_one(after_step, bucket):
     settings = [f"store={bucket}", "checkpoint.every_steps=2", "steps=3"]
     expected = train("name=embedded", "steps=6")
@@ -89,6 +91,7 @@ def test_a_lost_trainer_resumes_on_its_checkpoint_and_then_on_two_ranks_and_one(
     assert norms[0] == pytest.approx(norms[1], rel=1e-3)
 
 
+@pytest.mark.slow
 def test_a_teacher_gets_a_service_and_overlap_and_lora_work_on_pools(project, monkeypatch, after_step):
     save_model(project / "teacher", seed=1)
     settings = ["envs.0.algorithm={type = 'opd', teacher = {model = 'teacher'}}", "lora.rank=2"]
@@ -107,6 +110,7 @@ def test_an_evaluation_gets_an_inference_service(monkeypatch):
     assert record == expected
 
 
+@pytest.mark.slow
 def test_an_error_on_one_rank_ends_the_run_with_its_own_message():
     Path("loss.py").write_text(
         "import sys\ndef loss(t):\n    assert sys.argv[2:] != ['1'], 'not here'\n    return t.logprobs"
@@ -116,6 +120,7 @@ def test_an_error_on_one_rank_ends_the_run_with_its_own_message():
     assert RunStore("runs/tiny").last_attempt().number == 1
 
 
+@pytest.mark.slow
 def test_a_signal_saves_the_last_whole_step_through_the_service(after_step):
     after_step[3] = lambda: os.kill(os.getpid(), signal.SIGINT)
     with pytest.raises(KeyboardInterrupt):

@@ -29,6 +29,7 @@ parameters = { "optimizer.lr" = [1e-7, -1, 1e-2] }
 """
 
 
+@pytest.mark.slow
 def test_a_killed_sweep_resumes_and_names_its_best_trial(prefect, mlflow):
     name = f"sweep-{uuid4().hex[:8]}"
     Path("config.toml").write_text(Path("config.toml").read_text().replace('"tiny"', f'"{name}"') + SWEEP)
