@@ -17,6 +17,10 @@ PENALISED = R - R.mean() * (0.25 * LENGTHS / 8 + 0.1 + 0.1)
 ALL = [Grpo(), Grpo(scale="group"), Grpo(scale="batch"), Rloo(), MaxRl(), Echo()]
 
 
+def name_of(algorithm):
+    return type(algorithm).__name__
+
+
 def credited(algorithm, *batch, lengths=None):
     groups = []
     for rewards in batch:
@@ -54,7 +58,7 @@ def test_none_is_left_out_and_is_not_a_zero():
     assert samples[1].weights == {}
 
 
-@pytest.mark.parametrize("algorithm", ALL, ids=repr)
+@pytest.mark.parametrize("algorithm", ALL, ids=name_of)
 def test_equal_rewards_give_exactly_zero_and_are_skipped(algorithm):
     for rewards in [*([r] * g for r in (0.0, 0.1, 0.35) for g in range(2, 17)), [0.1 + 0.2, 0.3]]:
         group = credited(algorithm, rewards)
@@ -62,7 +66,7 @@ def test_equal_rewards_give_exactly_zero_and_are_skipped(algorithm):
         assert zero_advantage(group) == "skip"
 
 
-@pytest.mark.parametrize("algorithm", ALL, ids=repr)
+@pytest.mark.parametrize("algorithm", ALL, ids=name_of)
 def test_each_group_sums_to_zero_however_many_were_scored(algorithm):
     for rewards in [R.tolist(), [5.0, None, 6.0, 9.0], [None, 7.0, None, None], [None] * 4]:
         scored = credited(algorithm, rewards, [0.0, 50.0]).scored
