@@ -37,11 +37,12 @@ def call(name: str, method: str, *arguments: Any, **keywords: Any) -> Any:
             if not _is_outage(error):
                 _patient_until[files] = None
                 raise _named(name, error) from None
-            if _patient_until.get(files, 0) is None:
-                _patient_until[files] = time.monotonic() + OUTAGE_SECONDS
+            # Read once, as another thread's call may succeed at any moment and clear it.
+            if (deadline := _patient_until.get(files, 0)) is None:
+                deadline = _patient_until[files] = time.monotonic() + OUTAGE_SECONDS
                 logger.warning("Waiting for S3 (%s).", describe(error))
             is_exiting = not threading.main_thread().is_alive()  # Python waits for a pool's threads
-            if method == "rm_file" or is_exiting or time.monotonic() > (_patient_until.get(files) or 0):
+            if method == "rm_file" or is_exiting or time.monotonic() > deadline:
                 raise ConnectionError(f"{name} cannot be reached ({describe(error)})") from error
             time.sleep(pause)
             pause = min(2 * pause, longest)

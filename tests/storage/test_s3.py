@@ -121,3 +121,10 @@ def test_a_failing_disk_is_not_taken_for_an_outage_of_s3(bucket, proxy, tmp_path
     monkeypatch.setattr(s3fs.core, "open", fail, raising=False)
     with pytest.raises(OSError, match=r"^\[Errno 5\]"):
         Location(tmp_path / "file").copy_to(bucket / "file")
+
+
+def test_a_call_that_gets_through_meanwhile_does_not_end_anothers_wait(bucket, proxy, monkeypatch):
+    (bucket / "a").write_bytes(b"1")
+    monkeypatch.setattr(s3.logger, "warning", lambda *_: (bucket / "b").write_bytes(b"2"))
+    proxy.outage = Outage(503, length=1)
+    assert [(bucket / name).read_bytes() for name in "ab"] == [b"1", b"2"]
