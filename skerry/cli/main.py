@@ -1,6 +1,7 @@
 """The commands. Each imports what it needs when it runs, so that the quick ones stay quick."""
 
 import json as jsonlib
+import logging
 import os
 import sys
 import time
@@ -262,6 +263,7 @@ def _print(output: str | dict[str, Any]) -> None:
 
 def main() -> None:
     configure_libraries()
+    logging.raiseExceptions = False  # or Prefect prints each log it fails to send, and leaves its line open
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     try:
         app(sys.argv[1:], exit_on_error=False, print_error=False)
